@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "core/pass.h"
 
 namespace dwconv3d::binding {
 namespace {
@@ -49,17 +50,14 @@ DType dtype_of(const char* what, const Tensor& tensor) {
 }
 
 Ints dense_strides(const Ints& shape, Layout layout) {
-  Ints strides(shape.size());
-  int64_t step = 1;
-  const auto place = [&](size_t axis) {
-    strides[axis] = step;
-    step *= std::max<int64_t>(shape[axis], 1);
-  };
+  const auto size = [&](size_t axis) { return std::max<int64_t>(shape[axis], 1); };
   if (layout == Layout::kNDHWC) {
-    for (const size_t axis : {1, 4, 3, 2, 0}) place(axis);
-  } else {
-    for (size_t axis = shape.size(); axis-- > 0;) place(axis);
+    const Strides s = dense_strides(layout, size(1), {size(2), size(3), size(4)});
+    return {s.sample, s.channel, s.axes[0], s.axes[1], s.axes[2]};
   }
+  // Weights and biases have other ranks.
+  Ints strides(shape.size(), 1);
+  for (size_t axis = shape.size(); axis-- > 1;) strides[axis - 1] = strides[axis] * size(axis);
   return strides;
 }
 

@@ -4,20 +4,11 @@
 #include <array>
 #include <cstdint>
 
+#include "core/dtype.h"
+
 namespace dwconv3d {
 
-enum class DType : uint8_t { kFloat32, kFloat64, kFloat16, kBFloat16 };
 enum class Layout : uint8_t { kNCDHW, kNDHWC };
-
-constexpr int element_bytes(DType dtype) {
-  if (dtype == DType::kFloat64) return 8;
-  return dtype == DType::kFloat32 ? 4 : 2;
-}
-
-constexpr const char* name(DType dtype) {
-  constexpr std::array kNames{"float32", "float64", "float16", "bfloat16"};
-  return kNames[static_cast<int>(dtype)];
-}
 
 constexpr const char* name(Layout layout) { return layout == Layout::kNCDHW ? "NCDHW" : "NDHWC"; }
 
@@ -49,6 +40,10 @@ struct Problem {
 
   int64_t filters() const { return channels * multiplier; }
   int64_t taps() const { return axes[0].kernel * axes[1].kernel * axes[2].kernel; }
+  std::array<int64_t, 3> size(bool output) const {
+    if (output) return {axes[0].output, axes[1].output, axes[2].output};
+    return {axes[0].input, axes[1].input, axes[2].input};
+  }
   int64_t input_volume() const { return axes[0].input * axes[1].input * axes[2].input; }
   int64_t output_volume() const { return axes[0].output * axes[1].output * axes[2].output; }
 };

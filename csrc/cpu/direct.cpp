@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/arithmetic.h"
+#include "core/pass.h"
 #include "cpu/parallel.h"
 #include "cpu/scalar.h"
 
@@ -17,26 +18,18 @@ using Index3 = std::array<int64_t, 3>;
 
 // The input side or the output side of the layer.
 struct Side {
-  Index3 size{};
-  Index3 stride{};
-  int64_t channels, channel_stride, sample_stride;
+  Index3 size;
+  int64_t channels;
+  Strides strides;
   bool fine;
 
   Side(const Problem& problem, bool output)
-      : channels(output ? problem.filters() : problem.channels),
-        fine(output == problem.transposed) {
-    const bool channels_last = problem.layout == Layout::kNDHWC;
-    int64_t step = channels_last ? channels : 1;
-    for (int a = 2; a >= 0; --a) {
-      size[a] = output ? problem.axes[a].output : problem.axes[a].input;
-      stride[a] = step;
-      step *= size[a];
-    }
-    channel_stride = channels_last ? 1 : step;
-    sample_stride = channels_last ? step : step * channels;
-  }
+      : size(problem.size(output)),
+        channels(output ? problem.filters() : problem.channels),
+        strides(dense_strides(problem.layout, channels, size)),
+        fine(output == problem.transposed) {}
 
-  int64_t origin(int64_t n, int64_t c) const { return n * sample_stride + c * channel_stride; }
+  int64_t origin(int64_t n, int64_t c) const { return n * strides.sample + c * strides.channel; }
 };
 
 // Calls `f(tap, partner)` for each tap that joins `position` with an element of side `other`.
@@ -49,7 +42,7 @@ void for_each_partner(const Axis& axis, int64_t position, const Side& other, int
       if (partner % axis.stride != 0) continue;
       partner /= axis.stride;
     }
-    if (partner >= 0 && partner < other.size[a]) f(tap, partner * other.stride[a]);
+    if (partner >= 0 && partner < other.size[a]) f(tap, partner * other.strides.axes[a]);
   }
 }
 
@@ -83,7 +76,7 @@ void apply(const Problem& problem, bool to_output, const T* source, const void* 
     const int64_t n = task / to.size[0] / to.channels;
     const int64_t first = to_output ? c : c * m, last = first + (to_output ? 1 : m);
     const double start = bias != nullptr ? load_parameter(problem, bias, c) : 0;
-    T* plane = result + to.origin(n, c) + d * to.stride[0];
+    T* plane = result + to.origin(n, c) + d * to.strides.axes[0];
     for (int64_t h = 0; h < to.size[1]; ++h) {
       for (int64_t w = 0; w < to.size[2]; ++w) {
         double sum = start;
@@ -91,7 +84,7 @@ void apply(const Problem& problem, bool to_output, const T* source, const void* 
           sum += window_sum(problem, from, source + from.origin(n, to_output ? f / m : f),
                             &weights[f * taps], {d, h, w});
         }
-        narrow(sum, plane[h * to.stride[1] + w * to.stride[2]]);
+        narrow(sum, plane[h * to.strides.axes[1] + w * to.strides.axes[2]]);
       }
     }
   });
@@ -130,9 +123,9 @@ double tap_gradient(const Problem& problem, const T* x, const T* dy, int64_t fil
     const int64_t first = std::max<int64_t>(0, ceil_div(-shift, axis.stride));
     count[a] = std::min(coarse.size[a], ceil_div(fine.size[a] - shift, axis.stride)) - first;
     if (count[a] <= 0) return 0;
-    fine_step[a] = count[a] > 1 ? axis.stride * fine.stride[a] : 0;
-    fine_start += (first * axis.stride + shift) * fine.stride[a];
-    coarse_start += first * coarse.stride[a];
+    fine_step[a] = count[a] > 1 ? axis.stride * fine.strides.axes[a] : 0;
+    fine_start += (first * axis.stride + shift) * fine.strides.axes[a];
+    coarse_start += first * coarse.strides.axes[a];
   }
   double sum = 0;
   for (int64_t n = 0; n < problem.batch; ++n) {
@@ -140,7 +133,7 @@ double tap_gradient(const Problem& problem, const T* x, const T* dy, int64_t fil
     const T* dyn = dy + output.origin(n, filter);
     const T* f = (problem.transposed ? dyn : xn) + fine_start;
     const T* c = (problem.transposed ? xn : dyn) + coarse_start;
-    sum += box_sum(count, fine_step, coarse.stride,
+    sum += box_sum(count, fine_step, coarse.strides.axes,
                    [&](int64_t i, int64_t j) { return double{widen(f[i])} * widen(c[j]); });
   }
   return sum;
@@ -161,7 +154,7 @@ void parameter_gradients(const Problem& problem, const BackwardArgs& args, const
     double sum = 0;
     for (int64_t n = 0; n < problem.batch; ++n) {
       const T* channel = dy + output.origin(n, filter);
-      sum += box_sum(output.size, output.stride, {},
+      sum += box_sum(output.size, output.strides.axes, {},
                      [&](int64_t i, int64_t) -> double { return widen(channel[i]); });
     }
     store_element(args.grad_bias, problem.parameter_dtype, filter, sum);

@@ -1,4 +1,4 @@
-// The element types, and conversions of single elements.
+// Conversions of single elements.
 #pragma once
 
 #include <bit>
@@ -8,23 +8,6 @@
 #include "core/problem.h"
 
 namespace dwconv3d::cpu {
-
-struct Half {
-  uint16_t bits;
-};
-
-struct BFloat16 {
-  uint16_t bits;
-};
-
-// Calls `f` with a value of the C++ type of `dtype`.
-template <typename F>
-decltype(auto) with_type(DType dtype, F&& f) {
-  if (dtype == DType::kFloat32) return f(float{});
-  if (dtype == DType::kFloat64) return f(double{});
-  if (dtype == DType::kFloat16) return f(Half{});
-  return f(BFloat16{});
-}
 
 inline float widen(float value) { return value; }
 inline double widen(double value) { return value; }

@@ -71,26 +71,11 @@ std::shared_ptr<const Plan> plan_for(const Problem& problem, std::optional<Gradi
   return cache.get({problem, gradients, device, alignment, tensor_cores_enabled()});
 }
 
-// Calls body with a null pointer to the dtype's storage type.
-template <typename Body>
-void with_type(DType dtype, Body body) {
-  switch (dtype) {
-    case DType::kFloat32:
-      return body(static_cast<float*>(nullptr));
-    case DType::kFloat64:
-      return body(static_cast<double*>(nullptr));
-    case DType::kFloat16:
-      return body(static_cast<Half*>(nullptr));
-    case DType::kBFloat16:
-      return body(static_cast<BFloat16*>(nullptr));
-  }
-}
-
 }  // namespace
 
 void run_launch(const Launch& launch, const Buffers& buffers, const Queue& queue) {
   const Call call{launch.grid, buffers, queue};
-  with_type(launch.task.map.dtype, [&]<typename T>(T*) {
+  with_type(launch.task.map.dtype, [&]<typename T>(T) {
     if (const auto* direct = std::get_if<DirectParams>(&launch.params)) {
       launch_direct<T>(launch.instance, *direct, call);
     } else if constexpr (std::is_same_v<T, double>) {
@@ -139,7 +124,7 @@ void backward(const Problem& problem, const BackwardArgs& args, const Context& c
                queue);
   }
   if (plan->workspace_bytes == 0) return;
-  with_type(problem.dtype, [&]<typename T>(T*) {
+  with_type(problem.dtype, [&]<typename T>(T) {
     launch_finish<T>(plan->finish, {plan->finish_grid, sums, queue}, args.grad_weight,
                      args.grad_bias);
   });

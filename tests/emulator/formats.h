@@ -13,7 +13,7 @@ namespace emulator {
 
 template <typename T>
 float widen(uint32_t bits) {
-  if constexpr (std::is_same_v<T, dwconv3d::cuda::BFloat16>) {
+  if constexpr (std::is_same_v<T, dwconv3d::BFloat16>) {
     return std::bit_cast<float>(bits << 16);
   } else {
     const uint32_t sign = (bits & 0x8000) << 16, rest = (bits & 0x7fff) << 13;
@@ -25,7 +25,7 @@ float widen(uint32_t bits) {
 // Rounds to nearest even, once.
 template <typename T>
 uint32_t narrow(double value) {
-  constexpr int kFraction = std::is_same_v<T, dwconv3d::cuda::BFloat16> ? 7 : 10;
+  constexpr int kFraction = std::is_same_v<T, dwconv3d::BFloat16> ? 7 : 10;
   constexpr int kLeastExponent = kFraction == 7 ? -126 : -14;
   constexpr uint32_t kInfinity = 0x7fff >> kFraction << kFraction;
   if (std::isnan(value)) return 0x7fff;

@@ -35,8 +35,8 @@ Tensor integers(int64_t elements, DType dtype, int64_t skip) {
   for (int64_t i = 0; i < elements; ++i) {
     const auto value = static_cast<double>(1 + random() % 3);
     const auto single = static_cast<float>(value);
-    const uint32_t half = dtype == DType::kFloat16 ? emulator::narrow<cuda::Half>(value)
-                                                   : emulator::narrow<cuda::BFloat16>(value);
+    const uint32_t half = dtype == DType::kFloat16 ? emulator::narrow<Half>(value)
+                                                   : emulator::narrow<BFloat16>(value);
     const void* bits = &half;
     if (dtype == DType::kFloat32) bits = &single;
     if (dtype == DType::kFloat64) bits = &value;

@@ -29,14 +29,14 @@ Extent extent_of(const Plan& plan, const Side& side, int64_t Relation::* size) {
 
 double transfer_cycles(const Plan& plan, const Side& side, const Extent& extent) {
   if (plan.family == Family::kRows) {
-    const int64_t step = side.phases * side.strides[kW];
+    const int64_t step = side.phases * side.strides.axes[kW];
     return extent.all() * (step <= 4 ? 3 : 7) + extent.planes * extent.rows * kRowCycles;
   }
   if (plan.problem.layout == Layout::kNDHWC) return extent.all() * 3;
   // Transposes follow a stream for each lane. They suffer when the planes outgrow the first-level
   // cache, and again when all streams fall into the same cache sets.
   const double plane = extent.rows * extent.vectors;
-  const bool aliased = side.channel_stride * element_bytes(plan.problem.dtype) % 4096 == 0;
+  const bool aliased = side.strides.channel * element_bytes(plan.problem.dtype) % 4096 == 0;
   return extent.all() * (6 + (plane > 256 ? (aliased ? 6 : 3) : 0) + (plane > 1024 ? 3 : 0));
 }
 
@@ -59,7 +59,7 @@ Cost estimate(const Plan& plan) {
   const double passes = plan.products() == Products::kBoth ? 2 : 1;
   double products = passes * results.all() * real(plan.source.multiplier);
   for (const Tiling& axis : plan.axes)
-    products *= real(axis.relation.taps) / real(axis.relation.down);
+    products *= real(axis.relation.taps) / real(axis.relation.input_dilation);
 
   const double packing = transfer_cycles(plan, plan.source, sources);
   const double total = packing + passes * transfer_cycles(plan, plan.result, results) +

@@ -24,10 +24,11 @@ constexpr int64_t kMaxPlanes = 1024;
 // Axes without a kernel join the next one, which lengthens its rows.
 std::array<Relation, 3> relate_axes(const Problem& problem, bool forward) {
   std::array<Relation, 3> axes;
-  int64_t weight_step = 1;
+  int64_t tap_pitch = 1;
   for (const int a : {kW, kH, kD}) {
-    axes[a] = relate(problem.axes[a], problem.transposed, forward, weight_step);
-    weight_step *= problem.axes[a].kernel;
+    axes[a] = {pass_axis<int64_t>(problem, a, forward).cropped(), tap_pitch};
+    if (axes[a].results == 1) axes[a].stride = 1;
+    tap_pitch *= problem.axes[a].kernel;
   }
   for (const int a : {kH, kD}) {
     if (!axes[kW].is_identity() || !axes[a].is_identity()) break;
@@ -43,30 +44,25 @@ Side address(const Plan& plan, bool source) {
   const Problem& problem = plan.problem;
   const bool output = source == plan.pass.has_value();
   Side side{.multiplier = output ? problem.multiplier : 1};
-  const int64_t channels = problem.channels * side.multiplier;
-  const bool channels_last = problem.layout == Layout::kNDHWC;
-  int64_t stride = channels_last ? channels : 1;
-  for (const int a : {kW, kH, kD}) {
-    const Relation& axis = plan.axes[a].relation;
-    side.strides[a] = stride;
-    stride *= source ? axis.sources : axis.results;
+  std::array<int64_t, 3> size{};
+  for (const int a : {kD, kH, kW}) {
+    size[a] = source ? plan.axes[a].relation.sources : plan.axes[a].relation.results;
   }
-  side.plane_stride = side.strides[kD] * plan.axes[kD].relation.lattices;
-  side.channel_stride = channels_last ? 1 : stride;
-  side.sample_stride = channels_last ? stride : stride * channels;
+  side.strides = dense_strides(problem.layout, problem.channels * side.multiplier, size);
+  side.plane_stride = side.strides.axes[kD] * plan.axes[kD].relation.lattices;
   return side;
 }
 
 // Taps share window vectors when they are as far apart as the results of a strip.
 Walk choose_walk(const Tiling& axis, const Sweeps& sweeps) {
   const Relation& r = axis.relation;
-  Walk walk{.longest_strip = sweeps.longest_strip, .phases = r.down};
-  const int64_t common = std::gcd(r.dilation, r.down), gap = r.dilation / common;
-  const int64_t shared = std::gcd(gap, r.up), phases = r.down * (gap / shared);
-  if (axis.lanes == 1 && (phases == r.down || axis.tile >= 4 * phases)) {
+  Walk walk{.longest_strip = sweeps.longest_strip, .phases = r.input_dilation};
+  const int64_t common = std::gcd(r.dilation, r.input_dilation), gap = r.dilation / common;
+  const int64_t shared = std::gcd(gap, r.stride), phases = r.input_dilation * (gap / shared);
+  if (axis.lanes == 1 && (phases == r.input_dilation || axis.tile >= 4 * phases)) {
     walk.longest_run = sweeps.longest_run;
     walk.phases = phases;
-    walk.tap_step = r.up / shared * (r.down / common);
+    walk.tap_step = r.stride / shared * (r.input_dilation / common);
   }
   return walk;
 }
@@ -83,8 +79,9 @@ void choose_slide(Plan& plan) {
 
 // The most slots by which the windows of an axis pass either end of the data.
 int64_t overhang(const Relation& r) {
-  const int64_t last = floor_div((r.results - 1) * r.up + r.span() - 1 + r.shift, r.down);
-  return std::max(-ceil_div(r.shift, r.down), last - (r.sources - 1));
+  const int64_t last =
+      floor_div((r.results - 1) * r.stride + r.span() - 1 - r.pad, r.input_dilation);
+  return std::max(floor_div(r.pad, r.input_dilation), last - (r.sources - 1));
 }
 
 // An unpacked sweep makes one pass over whole or masked vectors, and knows no padding but a run's
@@ -95,15 +92,15 @@ bool can_skip_packing(const Plan& plan) {
   const bool rows = plan.family == Family::kRows;
   const bool whole = (rows ? w.results : plan.problem.channels) % plan.lanes() == 0;
   return !plan.staged && plan.source.multiplier == 1 && d.taps <= plan.planes_per_sweep &&
-         (whole || plan.kernels->has_masks) && (!rows || (w.up == 1 && overhang(w) <= 0)) &&
-         slide.lattices == 1 && overhang(slide) <= slide.up;
+         (whole || plan.kernels->has_masks) && (!rows || (w.stride == 1 && overhang(w) <= 0)) &&
+         slide.lattices == 1 && overhang(slide) <= slide.stride;
 }
 
 // Packing pays when it saves many conversions, or makes many loads of a vector hit the cache.
 bool gains_from_packing(const Plan& plan) {
   const Relation &d = plan.axes[kD].relation, &h = plan.axes[kH].relation;
   const int64_t most_loads = plan.problem.dtype == DType::kFloat32 ? 9 : 8;
-  return d.taps * h.taps > most_loads * d.up * h.up;
+  return d.taps * h.taps > most_loads * d.stride * h.stride;
 }
 
 int64_t count_tiles(const Plan& plan) {
@@ -169,7 +166,7 @@ std::optional<Plan> plan_tile(Plan plan, Family family, bool packed, const Limit
   plan.members = group_members(plan);
   plan.group_channels = plan.members * plan.member_channels();
   plan.groups = ceil_div(problem.channels, plan.group_channels);
-  plan.staged = rows ? plan.axes[kW].relation.down * plan.result.strides[kW] > 1
+  plan.staged = rows ? plan.axes[kW].relation.input_dilation * plan.result.strides.axes[kW] > 1
                      : problem.layout == Layout::kNCDHW || plan.result.multiplier > 1;
   if (!choose_tile(plan, limits.tile_extent)) return std::nullopt;
   choose_slide(plan);
@@ -212,15 +209,15 @@ std::optional<Plan> make_plan(const Problem& problem, const Pass& pass, const Ke
   common.source = address(common, true);
   common.result = address(common, false);
   if (problem.dtype == DType::kFloat64 || h.taps * w.taps > kMaxPlaneTaps ||
-      std::max(d.taps * common.source.multiplier, d.down) > kMaxPlanes) {
+      std::max(d.taps * common.source.multiplier, d.input_dilation) > kMaxPlanes) {
     return std::nullopt;
   }
-  common.ring = std::min(ceil_div(d.span(), d.down), ceil_div(d.sources, d.lattices));
+  common.ring = std::min(ceil_div(d.span(), d.input_dilation), ceil_div(d.sources, d.lattices));
   common.filter_pitch = (problem.taps() + 1) * kernels.lanes;
-  common.planes_per_sweep =
-      std::max<int64_t>(kSweepTaps / (ceil_div(h.taps, h.down) * ceil_div(w.taps, w.down)), 1);
+  common.planes_per_sweep = std::max<int64_t>(
+      kSweepTaps / (ceil_div(h.taps, h.input_dilation) * ceil_div(w.taps, w.input_dilation)), 1);
   const int64_t elements =
-      problem.batch * (common.source.sample_stride + common.result.sample_stride);
+      problem.batch * (common.source.strides.sample + common.result.strides.sample);
   common.prefetches = elements * element_bytes(problem.dtype) > limits.cached_bytes;
 
   std::optional<Plan> plan = plan_family(common, Family::kRows, limits);
@@ -230,7 +227,8 @@ std::optional<Plan> make_plan(const Problem& problem, const Pass& pass, const Ke
   choose_tasks(*plan, limits);
   // A strided sweep over the tensor itself is one long stream of loads, which the hardware follows
   // if each takes a whole cache line of float32.
-  if (!plan->packed && d.up * h.up * w.up >= 4 && kernels.lanes == 16) plan->prefetches = false;
+  if (!plan->packed && d.stride * h.stride * w.stride >= 4 && kernels.lanes == 16)
+    plan->prefetches = false;
   return plan;
 }
 

@@ -28,9 +28,7 @@ enum class Family : uint8_t {
 // lie as [H][phase of W][member][W], lanes as [member][H][W][lane].
 struct Side {
   int64_t multiplier = 1;  // this tensor's channels for each of the input's
-  int64_t sample_stride = 0;
-  int64_t channel_stride = 0;
-  std::array<int64_t, 3> strides{};
+  Strides strides{};
   int64_t plane_stride = 0;  // along D within a lattice
 
   int64_t phases = 1;  // into which rows are split, so that a strided row is dense

@@ -6,36 +6,8 @@
 
 namespace dwconv3d::cpu::tiled {
 
-Relation relate(const Axis& axis, bool transposed, bool forward, int64_t weight_step) {
-  Relation r{.results = forward ? axis.output : axis.input,
-             .sources = forward ? axis.input : axis.output,
-             .taps = axis.kernel,
-             .dilation = axis.dilation};
-  if (forward != transposed) {
-    r.up = axis.stride;
-    r.shift = -axis.padding;
-    r.weight_step = weight_step;
-  } else {
-    r.down = axis.stride;
-    r.shift = axis.padding - (r.span() - 1);
-    r.first_weight = (r.taps - 1) * weight_step;
-    r.weight_step = -weight_step;
-  }
-
-  const int64_t first =
-      std::clamp<int64_t>(ceil_div(-r.shift - (r.results - 1) * r.up, r.dilation), 0, r.taps - 1);
-  const int64_t last =
-      std::clamp(floor_div((r.sources - 1) * r.down - r.shift, r.dilation), first, r.taps - 1);
-  r.taps = last - first + 1;
-  r.shift += first * r.dilation;
-  r.first_weight += first * r.weight_step;
-  if (r.taps == 1) r.dilation = 1;
-  if (r.results == 1) r.up = 1;
-  return r;
-}
-
 void split_into_lattices(Relation& relation) {
-  if (relation.up == relation.down && relation.dilation <= relation.results) {
+  if (relation.is_unstrided() && relation.dilation <= relation.results) {
     relation.lattices = relation.dilation;
     relation.dilation = 1;
   }
@@ -49,30 +21,30 @@ Segment Tiling::segment(int64_t index) const {
   const Relation& r = relation;
   const int64_t tiles = ceil_div(lattice_results(), tile);
   const int64_t lattice = index / tiles, start = index % tiles * tile;
-  const int64_t source_lattice = floor_mod(lattice + r.shift, r.lattices);
+  const int64_t source_lattice = floor_mod(lattice - r.pad, r.lattices);
   const int64_t sources = ceil_div(r.sources - source_lattice, r.lattices);
   const int64_t results = std::min(tile, ceil_div(r.results - lattice, r.lattices) - start);
-  const int64_t shift = floor_div(lattice + r.shift, r.lattices) + start * r.up;
+  const int64_t shift = floor_div(lattice - r.pad, r.lattices) + start * r.stride;
 
   // The last vector of a row is computed whole.
   const int64_t computed = lanes > 1 ? round_up(results, unit()) : std::max<int64_t>(results, 1);
-  Interval slots{ceil_div(shift, r.down),
-                 floor_div(shift + (computed - 1) * r.up + r.span() - 1, r.down) + 1};
+  Interval slots{ceil_div(shift, r.input_dilation),
+                 floor_div(shift + (computed - 1) * r.stride + r.span() - 1, r.input_dilation) + 1};
   Interval owned{slots.begin, slots.begin};
   if (owns_sources) {
-    owned.begin = start * r.up / r.down;
-    owned.end = index % tiles + 1 < tiles ? (start + tile) * r.up / r.down : sources;
+    owned.begin = start * r.stride / r.input_dilation;
+    owned.end = index % tiles + 1 < tiles ? (start + tile) * r.stride / r.input_dilation : sources;
     owned.end = std::max(owned.begin, std::min(owned.end, sources));
     slots = {std::min(slots.begin, owned.begin), std::max(slots.end, owned.end)};
   }
   // Source 0 starts a vector, so that only the end of a row needs a mask.
-  const int64_t alignment = lanes > 1 ? lanes * r.up : 1;
+  const int64_t alignment = lanes > 1 ? lanes * r.stride : 1;
   const int64_t origin = floor_div(slots.begin, alignment) * alignment;
   const int64_t count = round_up(slots.end - origin, alignment);
   const auto slot = [&](int64_t source) { return std::clamp<int64_t>(source - origin, 0, count); };
   return {.window = {.results = results,
                      .slots = count,
-                     .shift = shift - origin * r.down,
+                     .shift = shift - origin * r.input_dilation,
                      .data = {slot(0), slot(sources)},
                      .owned = {slot(owned.begin), slot(owned.end)}},
           .first_result = lattice + start * r.lattices,

@@ -42,8 +42,8 @@ bool lay_out(const Plan& plan, Side& side, int64_t rows, int64_t columns, int64_
 // False if scratch would pass its limit.
 bool lay_out(Plan& plan) {
   const Tiling &h = plan.axes[kH], &w = plan.axes[kW];
-  return lay_out(plan, plan.source, h.most_slots(), w.most_slots(), w.relation.up) &&
-         lay_out(plan, plan.result, h.tile, w.tile, w.relation.down) &&
+  return lay_out(plan, plan.source, h.most_slots(), w.most_slots(), w.relation.stride) &&
+         lay_out(plan, plan.result, h.tile, w.tile, w.relation.input_dilation) &&
          plan.scratch_floats() <= kScratchLimit;
 }
 
@@ -51,8 +51,8 @@ bool lay_out(Plan& plan) {
 
 double halo_ratio(const Tiling& axis) {
   const Relation& r = axis.relation;
-  const int64_t halo = round_up(std::max<int64_t>(r.span() - r.up, 0), axis.lanes);
-  return static_cast<double>(halo) / static_cast<double>(axis.tile * r.up);
+  const int64_t halo = round_up(std::max<int64_t>(r.span() - r.stride, 0), axis.lanes);
+  return static_cast<double>(halo) / static_cast<double>(axis.tile * r.stride);
 }
 
 // Shrinks the tile until its planes fit the cache, or its halo would cost more than the misses.
@@ -60,7 +60,8 @@ bool choose_tile(Plan& plan, int64_t largest_extent) {
   Tiling &h = plan.axes[kH], &w = plan.axes[kW];
   const bool rows = plan.family == Family::kRows;
   // Tiles without a halo can be small for free, so they aim at the first-level cache.
-  const bool has_halo = h.relation.span() > h.relation.up || w.relation.span() > w.relation.up;
+  const bool has_halo =
+      h.relation.span() > h.relation.stride || w.relation.span() > w.relation.stride;
   const int64_t target = (rows ? 32 : 64) * (has_halo ? 4 : 1) * kFloatsPerKiB;
   // Short rows waste memory bandwidth, and for the rows family so do short strips along H.
   const int64_t long_row = rows ? 512 : 64, least_height = rows ? 8 : 1;

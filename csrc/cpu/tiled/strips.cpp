@@ -8,7 +8,8 @@ namespace dwconv3d::cpu::tiled {
 namespace {
 
 int64_t window_position(const Plan& plan, int axis, int64_t slot) {
-  if (!plan.packed) return slot * plan.axes[axis].relation.lattices * plan.source.strides[axis];
+  if (!plan.packed)
+    return slot * plan.axes[axis].relation.lattices * plan.source.strides.axes[axis];
   if (axis == kD) return slot % plan.ring * plan.source.plane_pitch;
   return axis == kH ? slot * plan.source.row_pitch : plan.source.column(slot);
 }
@@ -19,7 +20,7 @@ int64_t result_position(const Plan& plan, int axis, int64_t result) {
 }
 
 int64_t result_offset(const Plan& plan, int axis, int64_t result) {
-  return result * plan.axes[axis].relation.lattices * plan.result.strides[axis];
+  return result * plan.axes[axis].relation.lattices * plan.result.strides.axes[axis];
 }
 
 // Calls `f(first, size)` for the fewest equal pieces of `count` things with at most `limit` each.
@@ -40,8 +41,9 @@ void Strips::update(const Plan& plan, int axis, const Window& window) {
   strips_.clear();
   runs_.clear();
   const Tiling& tiling = plan.axes[axis];
-  const Walk walk =
-      axis == plan.slide ? plan.walk : Walk{.phases = axis == kD ? 1 : tiling.relation.down};
+  const Walk walk = axis == plan.slide
+                        ? plan.walk
+                        : Walk{.phases = axis == kD ? 1 : tiling.relation.input_dilation};
   const int64_t period = walk.phases * tiling.lanes;
   strips_.reserve(window.results);
   runs_.reserve(window.results * tiling.relation.taps / tiling.lanes);
@@ -67,12 +69,15 @@ void Strips::add_strip(const Plan& plan, int axis, const Walk& walk, int64_t res
 
   // Tap t takes the first result to slot (base + t * dilation) / down, and the last `reach`
   // further.
-  const int64_t base = result * r.up + window_.shift;
-  const int64_t slot_step = walk.phases * tiling.lanes * r.up / r.down;
-  const int64_t reach = ((count - 1) * slot_step + (tiling.lanes - 1) * r.up) * r.down;
+  const int64_t base = result * r.stride + window_.shift;
+  const int64_t slot_step = walk.phases * tiling.lanes * r.stride / r.input_dilation;
+  const int64_t reach =
+      ((count - 1) * slot_step + (tiling.lanes - 1) * r.stride) * r.input_dilation;
   const Interval taps{
-      std::max<int64_t>(0, ceil_div(window_.data.begin * r.down - reach - base, r.dilation)),
-      std::min(r.taps, floor_div((window_.data.end - 1) * r.down - base, r.dilation) + 1)};
+      std::max<int64_t>(0,
+                        ceil_div(window_.data.begin * r.input_dilation - reach - base, r.dilation)),
+      std::min(r.taps,
+               floor_div((window_.data.end - 1) * r.input_dilation - base, r.dilation) + 1)};
   // The multiplier's filters all add to the same dx, as more planes would.
   const int64_t copies = axis == kD ? plan.source.multiplier : 1;
 
@@ -80,10 +85,11 @@ void Strips::add_strip(const Plan& plan, int axis, const Walk& walk, int64_t res
        ++start) {
     const auto add_run = [&](int64_t first, int64_t size) {
       const int64_t tap = start + first * walk.tap_step, scaled = base + tap * r.dilation;
-      if (scaled % r.down != 0) return;
-      const int64_t slot = scaled / r.down, last_slot = slot + (count + size - 2) * slot_step;
+      if (scaled % r.input_dilation != 0) return;
+      const int64_t slot = scaled / r.input_dilation,
+                    last_slot = slot + (count + size - 2) * slot_step;
       const int64_t window = window_position(plan, axis, slot);
-      const int64_t weight = (r.first_weight + tap * r.weight_step) * plan.lanes();
+      const int64_t weight = r.weight_index(tap) * plan.lanes();
       for (int64_t copy = 0; copy < copies; ++copy) {
         runs_.push_back({window + copy * plan.source.member_pitch,
                          static_cast<int32_t>(weight + copy * plan.filter_pitch),
@@ -103,8 +109,8 @@ SlideSteps slide_steps(const Plan& plan) {
   const Tiling& tiling = plan.axes[plan.slide];
   const Relation& r = tiling.relation;
   const int64_t period = plan.walk.phases * tiling.lanes;
-  return {.window_pitch = window_position(plan, plan.slide, period / r.down * r.up),
-          .weight_pitch = plan.walk.tap_step * r.weight_step * plan.lanes(),
+  return {.window_pitch = window_position(plan, plan.slide, period / r.input_dilation * r.stride),
+          .weight_pitch = plan.walk.tap_step * r.tap_step * r.tap_pitch * plan.lanes(),
           .result_pitch = result_position(plan, plan.slide, period),
           .result_stride = result_offset(plan, plan.slide, period)};
 }

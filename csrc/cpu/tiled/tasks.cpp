@@ -23,8 +23,8 @@ TileFinder::TileFinder(const Plan& plan) : plan_(plan) {
 Tile TileFinder::find(int64_t group, int64_t index) {
   const Side &source = plan_.source, &result = plan_.result;
   const int64_t channel = channels_of(plan_, group).begin;
-  Tile tile{.source_origin = channel * source.multiplier * source.channel_stride,
-            .result_origin = channel * result.multiplier * result.channel_stride};
+  Tile tile{.source_origin = channel * source.multiplier * source.strides.channel,
+            .result_origin = channel * result.multiplier * result.strides.channel};
   for (const int a : {kW, kH, kD}) {
     auto& [segments, cached_index, segment] = axes_[a];
     if (index % segments != cached_index) {
@@ -33,11 +33,11 @@ Tile TileFinder::find(int64_t group, int64_t index) {
     }
     index /= segments;
     tile.windows[a] = segment.window;
-    tile.source_origin += segment.first_source * source.strides[a];
-    tile.result_origin += segment.first_result * result.strides[a];
+    tile.source_origin += segment.first_source * source.strides.axes[a];
+    tile.result_origin += segment.first_result * result.strides.axes[a];
   }
-  tile.source_origin += index * source.sample_stride;
-  tile.result_origin += index * result.sample_stride;
+  tile.source_origin += index * source.strides.sample;
+  tile.result_origin += index * result.strides.sample;
   return tile;
 }
 

@@ -30,21 +30,21 @@ struct Selection {
 
 Selection sources_read(const Tiling& tiling, const Window& window) {
   if (tiling.owns_sources) return {window.data};
-  return {window.data, window.shift, tiling.relation.span(), tiling.relation.up};
+  return {window.data, window.shift, tiling.relation.span(), tiling.relation.stride};
 }
 
 Selection results_with_taps(const Tiling& tiling, const Window& window) {
   const Relation& r = tiling.relation;
-  return {{0, window.results}, 1 - window.shift - r.span(), r.span(), r.down};
+  return {{0, window.results}, 1 - window.shift - r.span(), r.span(), r.input_dilation};
 }
 
 Transfer box_transfer(const Plan& plan, const Side& side, int64_t channels, const Progression& h,
                       const Progression& w) {
-  const int64_t row_stride = side.strides[kH] * plan.axes[kH].relation.lattices;
+  const int64_t row_stride = side.strides.axes[kH] * plan.axes[kH].relation.lattices;
   const Loop rows{h.count, h.step * row_stride, h.step * side.row_pitch};
-  const Loop copies{side.multiplier, side.channel_stride, side.member_pitch};
+  const Loop copies{side.multiplier, side.strides.channel, side.member_pitch};
   const bool channels_last = plan.problem.layout == Layout::kNDHWC;
-  Transfer t{.offset = h.first * row_stride + w.first * side.strides[kW],
+  Transfer t{.offset = h.first * row_stride + w.first * side.strides.axes[kW],
              .position = h.first * side.row_pitch + side.column(w.first),
              .inner = rows};
 
@@ -52,13 +52,13 @@ Transfer box_transfer(const Plan& plan, const Side& side, int64_t channels, cons
     // In NDHWC the channels are further phases of a row.
     if (!channels_last) t.outer = copies;
     t.lanes = ceil_div(w.count, side.phases);
-    t.step = t.phases = side.phases * side.strides[kW];
-    t.last_phases = (w.count - (t.lanes - 1) * side.phases) * side.strides[kW];
+    t.step = t.phases = side.phases * side.strides.axes[kW];
+    t.last_phases = (w.count - (t.lanes - 1) * side.phases) * side.strides.axes[kW];
     t.chunk_pitch = plan.lanes();
     t.phase_pitch = channels_last ? side.member_pitch : side.phase_pitch;
   } else if (channels_last) {
     t.outer = rows;
-    t.inner = {w.count, w.step * side.strides[kW], w.step * plan.lanes()};
+    t.inner = {w.count, w.step * side.strides.axes[kW], w.step * plan.lanes()};
     t.lanes = channels;
     t.step = t.phases = t.last_phases = side.multiplier;
     t.chunk_pitch = side.multiplier * side.member_pitch;
@@ -66,7 +66,7 @@ Transfer box_transfer(const Plan& plan, const Side& side, int64_t channels, cons
   } else {
     t.outer = copies;
     t.lanes = channels;
-    t.step = side.multiplier * side.channel_stride;
+    t.step = side.multiplier * side.strides.channel;
     t.phases = w.count;
     t.phase_pitch = plan.lanes();
     // Rows that follow each other in the tensor fill the transposes better as one span.

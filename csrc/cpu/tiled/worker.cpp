@@ -9,14 +9,14 @@ namespace {
 
 // The end of the slots with data that results up to `result` read.
 int64_t reach(const Relation& r, const Window& window, int64_t result) {
-  const int64_t last = floor_div(result * r.up + window.shift + r.span() - 1, r.down);
+  const int64_t last = floor_div(result * r.stride + window.shift + r.span() - 1, r.input_dilation);
   return std::clamp(last + 1, window.data.begin, window.data.end);
 }
 
 // A stride above the kernel's span leaves gaps, which only the bias gradient reads.
 bool is_needed(const Relation& r, const Window& window, int64_t slot) {
-  return r.up <= r.span() || window.owned.contains(slot) ||
-         floor_mod(slot - window.shift, r.up) < r.span();
+  return r.stride <= r.span() || window.owned.contains(slot) ||
+         floor_mod(slot - window.shift, r.stride) < r.span();
 }
 
 }  // namespace
@@ -125,7 +125,7 @@ void Worker::look_ahead(const Tile& tile, int64_t result) {
 
 void Worker::pack(const std::vector<Transfer>& transfers, const Side& side, const void* tensor,
                   int64_t origin, float* scratch) const {
-  const int64_t bytes = plan_.problem.batch * side.sample_stride * element_bytes_;
+  const int64_t bytes = plan_.problem.batch * side.strides.sample * element_bytes_;
   for (Transfer transfer : transfers) {
     transfer.offset += origin;
     mover_.pack(transfer, tensor, static_cast<const char*>(tensor) + bytes, scratch);
@@ -184,12 +184,12 @@ Port<Void> Worker::port(Void* tensor, int64_t origin, float* scratch, int64_t me
       plan_.family == Family::kRows ? strip.lanes : std::min(channels_ - channel, plan_.lanes());
   auto* const bytes =
       static_cast<std::conditional_t<std::is_const_v<Void>, const char, char>*>(tensor);
-  return {.data = bytes + (origin + channel * side.channel_stride + strip.offset) * element_bytes_,
+  return {.data = bytes + (origin + channel * side.strides.channel + strip.offset) * element_bytes_,
           .stride = steps_.result_stride,
           .dtype = plan_.problem.dtype,
           .in_tensor = true,
           .lanes = static_cast<int32_t>(lanes),
-          .end = bytes + plan_.problem.batch * side.sample_stride * element_bytes_};
+          .end = bytes + plan_.problem.batch * side.strides.sample * element_bytes_};
 }
 
 void Worker::sweep_member(int64_t member, std::span<const Run> planes, int64_t origin) {
@@ -203,7 +203,7 @@ void Worker::sweep_member(int64_t member, std::span<const Run> planes, int64_t o
   } else {
     const int64_t channel = first_source * plan_.member_channels();
     sweep_.window = static_cast<const char*>(tensors_.source) +
-                    (tile_.source_origin + channel * source.channel_stride) * element_bytes_;
+                    (tile_.source_origin + channel * source.strides.channel) * element_bytes_;
   }
   sweep_.weights = filters_ + member * source.multiplier * plan_.filter_pitch;
   const float* const bias = sweep_.weights + plan_.filter_pitch - plan_.lanes();

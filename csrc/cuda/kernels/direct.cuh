@@ -11,11 +11,11 @@ namespace dwconv3d::cuda {
 
 // The source index that a tap of a result meets, or -1.
 DWCONV3D_INLINE int source_index(const AxisMap& axis, int result, int tap) {
-  const int position = result * axis.down + tap * axis.dilation - axis.pad;
+  const int position = result * axis.stride + tap * axis.dilation - axis.pad;
   if (position < 0) return -1;
-  if (axis.up == 1) return position < axis.source ? position : -1;
-  const int index = position / axis.up;
-  return index * axis.up == position && index < axis.source ? index : -1;
+  if (axis.input_dilation == 1) return position < axis.sources ? position : -1;
+  const int index = position / axis.input_dilation;
+  return index * axis.input_dilation == position && index < axis.sources ? index : -1;
 }
 
 DWCONV3D_INLINE int64_t channel_offset(const View& view, int64_t sample, int filter) {
@@ -27,7 +27,7 @@ DWCONV3D_INLINE void correlate_filter(const Correlation& map, const AxisMap (&ax
                                       const Buffers& buffers, int64_t sample, int filter,
                                       const int (&at)[3], LongSum<Sum<T>>& sum) {
   const int64_t base = channel_offset(map.source, sample, filter);
-  const int64_t* const stride = map.source.stride;
+  const auto& stride = map.source.axes;
   for (int kd = 0; kd < axes[0].taps; ++kd) {
     const int d = source_index(axes[0], at[0], kd);
     if (d < 0) continue;
@@ -56,7 +56,7 @@ direct_result(DWCONV3D_PARAM DirectParams p, DWCONV3D_PARAM Buffers buffers) {
 #pragma unroll
     for (AxisMap& axis : axes) {
       axis.taps = kSpec.taps;
-      axis.up = kSpec.up;
+      axis.input_dilation = kSpec.input_dilation;
       axis.dilation = kSpec.dilation;
     }
   }
@@ -69,8 +69,8 @@ direct_result(DWCONV3D_PARAM DirectParams p, DWCONV3D_PARAM Buffers buffers) {
        index < count; index += step) {
     int64_t rest = index;
     int channel = map.channels_last ? take_digit(rest, channels) : 0;
-    const int w = take_digit(rest, axes[2].result), h = take_digit(rest, axes[1].result);
-    const int at[3] = {take_digit(rest, axes[0].result), h, w};
+    const int w = take_digit(rest, axes[2].results), h = take_digit(rest, axes[1].results);
+    const int at[3] = {take_digit(rest, axes[0].results), h, w};
     if (!map.channels_last) channel = take_digit(rest, channels);
 
     LongSum<Sum<T>> sum{load_parameter<T>(buffers.bias, channel, map.float_parameters)};
@@ -111,7 +111,7 @@ direct_sums(DWCONV3D_PARAM DirectParams p, DWCONV3D_PARAM Buffers buffers) {
   // A team of threads shares each row, so that a row's place is worked out once for several terms.
   const AxisMap& w = map.axes[2];
   const int teams = kMaxThreads / p.team;
-  const int64_t rows = map.batch * map.axes[0].result * map.axes[1].result;
+  const int64_t rows = map.batch * map.axes[0].results * map.axes[1].results;
   double sum = 0;
 #pragma unroll 1
   for (int64_t row = static_cast<int64_t>(slot) * teams + thread_index() / p.team; row < rows;
@@ -120,22 +120,22 @@ direct_sums(DWCONV3D_PARAM DirectParams p, DWCONV3D_PARAM Buffers buffers) {
     bool meets = true;
 #pragma unroll
     for (int axis = 1; axis >= 0; --axis) {
-      const int at = take_digit(rest, map.axes[axis].result);
+      const int at = take_digit(rest, map.axes[axis].results);
       const int from = source_index(map.axes[axis], at, tap[axis]);
       meets = meets && from >= 0;
-      partner += at * map.result.stride[axis];
-      source += from * map.source.stride[axis];
+      partner += at * map.result.axes[axis];
+      source += from * map.source.axes[axis];
     }
     if (!for_bias && !meets) continue;
     partner += channel_offset(map.result, rest, filter);
     source += channel_offset(map.source, rest, filter);
 #pragma unroll 2
-    for (int at = thread_index() % p.team; at < w.result; at += p.team) {
+    for (int at = thread_index() % p.team; at < w.results; at += p.team) {
       const int from = source_index(w, at, tap[2]);
       if (!for_bias && from < 0) continue;
       const double factor =
-          for_bias ? 1 : load_value<T>(buffers.source, source + from * map.source.stride[2]);
-      sum += factor * load_value<T>(buffers.partner, partner + at * map.result.stride[2]);
+          for_bias ? 1 : load_value<T>(buffers.source, source + from * map.source.axes[2]);
+      sum += factor * load_value<T>(buffers.partner, partner + at * map.result.axes[2]);
     }
   }
 

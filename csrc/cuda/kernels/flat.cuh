@@ -68,7 +68,7 @@ DWCONV3D_KERNEL(kFlatRegisters<kSums>)
 flat(DWCONV3D_PARAM FlatParams p, DWCONV3D_PARAM Buffers buffers) {
   constexpr int kPlaneBytes = kFlatCells * kBytesOf<T>;
   const Correlation& map = p.map;
-  const int depth = map.axes[0].source;
+  const int depth = map.axes[0].sources;
   int slot = block_index();
   const int first_filter = take_digit(slot, ceil_div(map.filters, p.filters)) * p.filters;
   const int filters = smaller(p.filters, map.filters - first_filter);

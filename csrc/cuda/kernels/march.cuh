@@ -52,7 +52,7 @@ struct Stream {
 
   DWCONV3D_INLINE Stream(Byte* channel, const View& view, const Tile& tile, int table_end)
       : base(channel),
-        plane_bytes(static_cast<int>(view.stride[0]) * kBytesOf<T>),
+        plane_bytes(static_cast<int>(view.axes[0]) * kBytesOf<T>),
         chunk_bytes(tile.chunk_bytes),
         route{tile.table, table_end, tile.sweep_global, tile.sweep_shared} {}
 

@@ -80,8 +80,8 @@ DWCONV3D_INLINE int fill_table(const MarchParams& p, const Tile tile, const View
   const Divisor by_band(tile.band_rows);
   // Within a block's box, offsets fit in 32 bits.
   const auto channel_bytes = static_cast<uint32_t>(view.channel * bytes);
-  const auto row_bytes = static_cast<uint32_t>(view.stride[1] * bytes);
-  const auto column_bytes = static_cast<uint32_t>(view.stride[2] * bytes);
+  const auto row_bytes = static_cast<uint32_t>(view.axes[1] * bytes);
+  const auto column_bytes = static_cast<uint32_t>(view.axes[2] * bytes);
 
 #pragma unroll 1
   for (int i = thread_index(); i < round_up(entries, kWarp); i += thread_count()) {

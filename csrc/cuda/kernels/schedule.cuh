@@ -56,14 +56,14 @@ DWCONV3D_OUTLINE void build_ticks(const MarchParams& p, int first_tap, int sampl
   const int first_sample = sample_part * p.item_samples;
   const int samples = smaller(p.item_samples, static_cast<int>(p.map.batch) - first_sample);
   const int first_result = phase + depth_part * p.item_planes * d.dilation;
-  const int planes = smaller(p.item_planes, ceil_div(d.result - first_result, d.dilation));
-  const int source_planes = static_cast<int>(p.map.source.sample / p.map.source.stride[0]);
-  const int result_planes = static_cast<int>(p.map.result.sample / p.map.result.stride[0]);
+  const int planes = smaller(p.item_planes, ceil_div(d.results - first_result, d.dilation));
+  const int source_planes = static_cast<int>(p.map.source.sample / p.map.source.axes[0]);
+  const int result_planes = static_cast<int>(p.map.result.sample / p.map.result.axes[0]);
 
   // Tick t of a sample meets position start + t * dilation of the upsampled source.
-  const int start = first_result * d.down + first_tap * d.dilation - d.pad;
-  const int last_position = (d.source - 1) * d.up;
-  const int length = planes > 0 ? (planes - 1) * d.down + taps : 0;
+  const int start = first_result * d.stride + first_tap * d.dilation - d.pad;
+  const int last_position = (d.sources - 1) * d.input_dilation;
+  const int length = planes > 0 ? (planes - 1) * d.stride + taps : 0;
 
   // One sample's last ticks and the next one's first can coincide where both meet only padding.
   const int leading = ceil_div(-start, d.dilation);
@@ -84,21 +84,22 @@ DWCONV3D_OUTLINE void build_ticks(const MarchParams& p, int first_tap, int sampl
 
       int slots = 0;
 #pragma unroll 1
-      for (int plane = smaller(t / d.down, planes - 1); plane >= 0; --plane) {
-        const int tap = t - plane * d.down;
+      for (int plane = smaller(t / d.stride, planes - 1); plane >= 0; --plane) {
+        const int tap = t - plane * d.stride;
         if (tap >= taps) break;
         const int index =
             (first_sample + sample) * result_planes + first_result + plane * d.dilation;
         if (tap == 0) tick.partner = index;
         if (tap == taps - 1) tick.result = index;
         const int past_bias_tap = first_tap + tap - p.bias_tap;
-        if (past_bias_tap >= 0 && past_bias_tap < d.down) slots |= kJoinsBias;
+        if (past_bias_tap >= 0 && past_bias_tap < d.stride) slots |= kJoinsBias;
         slots |= 1 << (p.first_slot + tap);
       }
 
       const int position = start + t * d.dilation;
-      if (slots != 0 && position >= 0 && position <= last_position && position % d.up == 0) {
-        tick.source = (first_sample + sample) * source_planes + position / d.up;
+      if (slots != 0 && position >= 0 && position <= last_position &&
+          position % d.input_dilation == 0) {
+        tick.source = (first_sample + sample) * source_planes + position / d.input_dilation;
         tick.flags = slots | kHasSource;
       }
     }

@@ -31,8 +31,9 @@ class Stencil {
   static constexpr bool kRolled = kSpec.rolled(), kSkips = kSpec.skips();
   static constexpr bool kSlides = kWindowRows * kWindowColumns > 45 && !kDense;
   static constexpr int kPassRows = !kSlides ? kTapRows : kResultOnly && !kRolled ? 2 : 1;
-  static_assert(!kRolled || (kResultOnly && kSpec.h.down == 1 && kPassRows == 1));
-  static_assert(kSpec.h.tile % kSpec.h.up == 0 && kSpec.w.tile % kSpec.w.up == 0);
+  static_assert(!kRolled || (kResultOnly && kSpec.h.stride == 1 && kPassRows == 1));
+  static_assert(kSpec.h.tile % kSpec.h.input_dilation == 0 &&
+                kSpec.w.tile % kSpec.w.input_dilation == 0);
 
   using Window = float[kWindowRows][kWindowColumns];
 
@@ -160,8 +161,8 @@ class Stencil {
   // The first row of taps that needs a row of the window, or kTapRows if none does.
   DWCONV3D_INLINE static constexpr int first_use(int row) {
     constexpr PlaneAxis kH = kSpec.h;
-    const int reach = (row + kFirstRow) * kH.up + kH.lead();  // result row * down + tap
-    const int tap = reach - smaller(reach / kH.down, kRows - 1) * kH.down;
+    const int reach = (row + kFirstRow) * kH.input_dilation + kH.lead();  // result row * down + tap
+    const int tap = reach - smaller(reach / kH.stride, kRows - 1) * kH.stride;
     return smaller(tap, kTapRows);
   }
 

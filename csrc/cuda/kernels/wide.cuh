@@ -98,12 +98,13 @@ struct WideSpan {
   int step;
 
   DWCONV3D_INLINE WideSpan(const WideAxis& axis, int first_output, int64_t& index) {
-    first_tap = axis.up > 1 ? floor_mod(axis.pad - first_output, axis.up)
-                            : take_digit(index, axis.tap_phases);
+    first_tap = axis.input_dilation > 1 ? floor_mod(axis.pad - first_output, axis.input_dilation)
+                                        : take_digit(index, axis.tap_phases);
     first_tap += take_digit(index, axis.tap_tiles) * axis.tap_tile * axis.tap_phases;
     taps = smaller(axis.tap_tile, ceil_div(axis.taps - first_tap, axis.tap_phases));
-    start = (first_output * axis.out_step + first_tap * axis.tap_step - axis.pad) / axis.up;
-    step = axis.out_step * axis.out_phases / axis.up;
+    start =
+        (first_output * axis.out_step + first_tap * axis.tap_step - axis.pad) / axis.input_dilation;
+    step = axis.out_step * axis.out_phases / axis.input_dilation;
   }
 
   DWCONV3D_INLINE int source(int cell) const { return start + cell * step; }
@@ -127,7 +128,7 @@ wide(DWCONV3D_PARAM WideParams p, DWCONV3D_PARAM Buffers buffers) {
     const WideAxis& axis = p.axes[i];
     first[i] = take_digit(rest, axis.out_phases);
     first[i] += take_digit(rest, axis.out_tiles) * axis.out_tile * axis.out_phases;
-    boxes *= axis.tap_phases / axis.up * axis.tap_tiles;
+    boxes *= axis.tap_phases / axis.input_dilation * axis.tap_tiles;
   }
   const int slot = kSums ? rest : 0;
   int plane = thread_index();
@@ -144,17 +145,17 @@ wide(DWCONV3D_PARAM WideParams p, DWCONV3D_PARAM Buffers buffers) {
     const int64_t sample = kSums ? index : rest;
 
     const auto load_plane = [&](int cell) {
-      if (!within(planes.source(cell), d.source)) return;
+      if (!within(planes.source(cell), d.sources)) return;
       const View& view = map.source;
       const int64_t base = sample * view.sample + filter / view.share * view.channel +
-                           planes.source(cell) * view.stride[0];
+                           planes.source(cell) * view.axes[0];
       const int ring = cell % d.out_tile * p.plane_pitch;
       fill_box(
           h.out_tile + rows.taps - 1, w.out_tile + columns.taps - 1,
           [&](int i, int j, bool wanted) {
             const int y = rows.source(i), x = columns.source(j);
-            return load_value<T>(buffers.source, base + y * view.stride[1] + x * view.stride[2],
-                                 wanted && within(y, h.source) && within(x, w.source));
+            return load_value<T>(buffers.source, base + y * view.axes[1] + x * view.axes[2],
+                                 wanted && within(y, h.sources) && within(x, w.sources));
           },
           [&](int i) { return ring + i / kWideTile * p.band_pitch + i % kWideTile * p.pitch; });
     };
@@ -162,14 +163,14 @@ wide(DWCONV3D_PARAM WideParams p, DWCONV3D_PARAM Buffers buffers) {
       const int z = planes.first_tap + tap * d.tap_phases;
       const View& view = map.result;
       const int64_t base =
-          sample * view.sample + filter / view.share * view.channel + z * view.stride[0];
+          sample * view.sample + filter / view.share * view.channel + z * view.axes[0];
       fill_box(
           rows.taps, columns.taps,
           [&](int i, int j, bool wanted) {
             const int y = rows.first_tap + i * h.tap_phases;
             const int x = columns.first_tap + j * w.tap_phases;
             if constexpr (kSums) {
-              return load_value<T>(buffers.partner, base + y * view.stride[1] + x * view.stride[2],
+              return load_value<T>(buffers.partner, base + y * view.axes[1] + x * view.axes[2],
                                    wanted);
             } else {
               return load_parameter<T>(buffers.weight, wanted ? map.order.at(filter, z, y, x) : 0,
@@ -181,7 +182,7 @@ wide(DWCONV3D_PARAM WideParams p, DWCONV3D_PARAM Buffers buffers) {
 
     // Planes of factors that would meet only padding are skipped.
     const int begin = larger(0, ceil_div(-planes.start, planes.step) - (d.out_tile - 1));
-    const int end = smaller(planes.taps, ceil_div(d.source - planes.start, planes.step));
+    const int end = smaller(planes.taps, ceil_div(d.sources - planes.start, planes.step));
 #pragma unroll 1
     for (int tap = begin; tap < end; ++tap) {
       barrier();
@@ -189,7 +190,7 @@ wide(DWCONV3D_PARAM WideParams p, DWCONV3D_PARAM Buffers buffers) {
       for (int i = tap == begin ? 0 : d.out_tile - 1; i < d.out_tile; ++i) load_plane(tap + i);
       load_factors(tap);
       barrier();
-      if (plane >= d.out_tile || !within(planes.source(tap + plane), d.source)) continue;
+      if (plane >= d.out_tile || !within(planes.source(tap + plane), d.sources)) continue;
 
       WideTile part = {};
       apply_plane(p, (tap + plane) % d.out_tile * p.plane_pitch + band * p.band_pitch + column * 4,
@@ -218,8 +219,8 @@ wide(DWCONV3D_PARAM WideParams p, DWCONV3D_PARAM Buffers buffers) {
     } else {
       const View& view = map.result;
       store_value<T>(buffers.result,
-                     rest * view.sample + filter * view.channel + z * view.stride[0] +
-                         y * view.stride[1] + x * view.stride[2],
+                     rest * view.sample + filter * view.channel + z * view.axes[0] +
+                         y * view.axes[1] + x * view.axes[2],
                      sums[i][j].total + bias);
     }
   }

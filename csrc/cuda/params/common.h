@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "core/arithmetic.h"
-#include "core/problem.h"
+#include "core/pass.h"
 
 namespace dwconv3d::cuda {
 
@@ -15,33 +15,11 @@ constexpr int kDefaultSharedBytes = 48 * 1024;  // what a block gets without opt
 // Terms in one float32 sum. Equal terms, the worst case, then lose at most 1.7e-5.
 constexpr int kMaxChain = 768;
 
-// Storage types. The platform converts them.
-struct Half {
-  uint16_t bits;
-};
-struct BFloat16 {
-  uint16_t bits;
-};
+using AxisMap = PassAxis<int>;
 
-// Every pass is a correlation of a source into a result, in which
-//   source index * up == result index * down + tap * dilation - pad.
-// At most one of `up` and `down` exceeds 1. `pad` may be negative.
-struct AxisMap {
-  int source;
-  int result;
-  int taps;
-  int down;
-  int up;
-  int dilation;
-  int pad;
-};
-
-// An activation tensor; strides are in elements. Filter f uses channel f / share.
-struct View {
+// An activation tensor. Filter f uses channel f / share.
+struct View : Strides {
   int share;
-  int64_t sample;
-  int64_t channel;
-  int64_t stride[3];
 };
 
 // Where a tap lies in the weight, which a pass may walk backwards or only in part.

@@ -8,7 +8,7 @@ namespace dwconv3d::cuda {
 // A cubic geometry that the direct kernel knows at compile time; zeros leave it to run time.
 struct DirectSpec {
   int taps;
-  int up;
+  int input_dilation;
   int dilation;
 };
 constexpr DirectSpec kDirectSpecs[] = {{0, 0, 0}, {3, 1, 1}, {3, 2, 1}, {3, 1, 2}, {5, 1, 1}};
@@ -22,17 +22,17 @@ struct DirectParams {
 };
 
 // One axis of the wide kernel, which computes out[o] = sum over t of
-//   factor[t] * source[(o * out_step + t * tap_step - pad) / up].
+//   factor[t] * source[(o * out_step + t * tap_step - pad) / input_dilation].
 // Taken out_phases and tap_phases apart, outputs and taps both walk the source in equal steps.
 // When upsampling, only one phase of the taps meets each phase of the outputs.
 struct WideAxis {
-  int source;
+  int sources;
   int outputs;
   int taps;
   int out_step;
   int tap_step;
   int pad;
-  int up;
+  int input_dilation;
   int out_phases;
   int tap_phases;
   int out_tile;

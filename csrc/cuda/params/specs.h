@@ -16,27 +16,29 @@ constexpr int kBandCells = 24;
 // `tile` results and owns the source cells from 0 to own(); its window adds a halo to those.
 struct PlaneAxis {
   int taps;
-  int down;
-  int up;
+  int stride;
+  int input_dilation;
   int tile;
 
   // The padding at which owned cells and results start together. Any other shifts a whole tile.
-  DWCONV3D_HOST_DEVICE constexpr int lead() const { return up > 1 ? taps / 2 : (taps - 1) / 2; }
-  DWCONV3D_HOST_DEVICE constexpr int own() const { return tile * down / up; }
-  DWCONV3D_HOST_DEVICE constexpr int first() const { return ceil_div(-lead(), up); }
+  DWCONV3D_HOST_DEVICE constexpr int lead() const {
+    return input_dilation > 1 ? taps / 2 : (taps - 1) / 2;
+  }
+  DWCONV3D_HOST_DEVICE constexpr int own() const { return tile * stride / input_dilation; }
+  DWCONV3D_HOST_DEVICE constexpr int first() const { return ceil_div(-lead(), input_dilation); }
   DWCONV3D_HOST_DEVICE constexpr int last() const { return cell(tile - 1, taps - 1); }
   DWCONV3D_HOST_DEVICE constexpr int window() const { return last() - first() + 1; }
 
   // Whether `tap` of result i meets a source cell, and which.
   DWCONV3D_HOST_DEVICE constexpr bool meets(int i, int tap) const {
-    return floor_mod(i * down + tap - lead(), up) == 0;
+    return floor_mod(i * stride + tap - lead(), input_dilation) == 0;
   }
   DWCONV3D_HOST_DEVICE constexpr int cell(int i, int tap) const {
-    return floor_div(i * down + tap - lead(), up);
+    return floor_div(i * stride + tap - lead(), input_dilation);
   }
   // Whether any tap of result i does; not so when upsampling by more than the kernel.
   DWCONV3D_HOST_DEVICE constexpr bool reached(int i) const {
-    return floor_mod(lead() - i * down, up) < taps;
+    return floor_mod(lead() - i * stride, input_dilation) < taps;
   }
 };
 
@@ -61,10 +63,11 @@ struct Spec {
   // Whether it branches round empty slots. A depth stride, which tends to come with one in the
   // plane, leaves every other slot empty.
   DWCONV3D_HOST_DEVICE constexpr bool skips() const {
-    return engine != Engine::kDense || h.down * w.down > 1;
+    return engine != Engine::kDense || h.stride * w.stride > 1;
   }
   DWCONV3D_HOST_DEVICE constexpr bool arithmetic_bound() const {
-    return h.down * h.up * w.down * w.up == 1 && slots * h.taps * w.taps >= 27;
+    return h.stride * h.input_dilation * w.stride * w.input_dilation == 1 &&
+           slots * h.taps * w.taps >= 27;
   }
   // Whether windows hold every owned cell, so that their sum can serve as the bias gradient.
   DWCONV3D_HOST_DEVICE constexpr bool sees_own() const {
@@ -72,7 +75,7 @@ struct Spec {
   }
   // Whether rows of taps stay a loop, as unrolled they would overflow the instruction cache.
   DWCONV3D_HOST_DEVICE constexpr bool rolled() const {
-    return h.up == 1 && slots * h.taps * w.taps * h.tile * w.tile > 2500;
+    return h.input_dilation == 1 && slots * h.taps * w.taps * h.tile * w.tile > 2500;
   }
   // Floats that a stencil keeps for each filter: rows padded to vectors, and an odd count
   // of vectors in all, so that neighbouring filters fall in different banks.

@@ -13,9 +13,6 @@ Correlation backward_map(const Problem& problem);
 // Without the outer taps that only ever meet padding.
 Correlation without_idle_taps(Correlation map);
 
-// Whether an axis neither skips nor upsamples.
-inline bool is_unstrided(const AxisMap& axis) { return axis.down == 1 && axis.up == 1; }
-
 int tap_count(const Correlation& map);
 
 // FMAs of one pass, with the taps on padding.

@@ -12,7 +12,8 @@ int direct_instance(const Correlation& map) {
   for (int instance = 1; instance < kDirectSpecCount; ++instance) {
     const DirectSpec& spec = kDirectSpecs[instance];
     if (std::all_of(std::begin(map.axes), std::end(map.axes), [&](const AxisMap& axis) {
-          return axis.taps == spec.taps && axis.up == spec.up && axis.dilation == spec.dilation;
+          return axis.taps == spec.taps && axis.input_dilation == spec.input_dilation &&
+                 axis.dilation == spec.dilation;
         })) {
       return instance;
     }
@@ -37,8 +38,8 @@ Launch direct_launch(const Task& task, const Device& device) {
 
   const int64_t sums = int64_t{map.filters} * (task.weight_sums ? tap_count(map) : 1);
   const int64_t positions =
-      map.batch * map.axes[0].result * map.axes[1].result * map.axes[2].result;
-  const unsigned team = std::clamp(map.axes[2].result / 4, 1, kMaxThreads);
+      map.batch * map.axes[0].results * map.axes[1].results * map.axes[2].results;
+  const unsigned team = std::clamp(map.axes[2].results / 4, 1, kMaxThreads);
   const auto slots = static_cast<int>(std::min({ceil_div<int64_t>(positions, 8 * kMaxThreads),
                                                 ceil_div(enough, sums), int64_t{task.max_slots}}));
   launch.params = DirectParams{map, slots, static_cast<int>(std::bit_floor(team))};

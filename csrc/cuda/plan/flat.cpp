@@ -11,17 +11,18 @@ namespace {
 bool suits(const Task& task) {
   const Correlation& map = task.map;
   const bool plain_k3 = std::all_of(std::begin(map.axes), std::end(map.axes), [](const AxisMap& a) {
-    return a.taps == 3 && is_unstrided(a) && a.dilation == 1 && a.pad == 1 && a.source == a.result;
+    return a.taps == 3 && a.is_unstrided() && a.dilation == 1 && a.pad == 1 &&
+           a.sources == a.results;
   });
-  return plain_k3 && map.order.per_filter == 27 && map.axes[1].source == kFlatSide &&
-         map.axes[2].source == kFlatSide && map.axes[0].source <= kMaxThreads && task.result &&
+  return plain_k3 && map.order.per_filter == 27 && map.axes[1].sources == kFlatSide &&
+         map.axes[2].sources == kFlatSide && map.axes[0].sources <= kMaxThreads && task.result &&
          !map.channels_last && map.dtype != DType::kFloat64 && task.alignment == 16 &&
          map.source.share * map.result.share == 1;
 }
 
 std::optional<Launch> evaluate(const Task& task, const Device& device, int filters, int samples) {
   const Correlation& map = task.map;
-  const int planes = filters * map.axes[0].source, inputs = task.weight_sums ? 2 : 1;
+  const int planes = filters * map.axes[0].sources, inputs = task.weight_sums ? 2 : 1;
   const auto slots = ceil_div<int64_t>(map.batch, samples);
   const int64_t blocks = slots * ceil_div(map.filters, filters);
   if (blocks > kMaxIndex || (task.weight_sums && slots > task.max_slots)) return std::nullopt;
@@ -46,7 +47,7 @@ std::optional<Launch> evaluate(const Task& task, const Device& device, int filte
   demand.startup = 2 * kMemoryLatency;
 
   const double together = std::min<double>(resident, static_cast<double>(blocks) / device.sms);
-  const double all_planes = static_cast<double>(map.batch) * map.filters * map.axes[0].source;
+  const double all_planes = static_cast<double>(map.batch) * map.filters * map.axes[0].sources;
   Estimate estimate{
       .cycles = launch_cycles(demand, blocks, resident, device),
       .useful_share = all_planes / (static_cast<double>(blocks) * samples * grid.threads),
@@ -68,7 +69,7 @@ std::optional<Launch> flat_launch(const Task& task, const Device& device) {
   if (!suits(task)) return std::nullopt;
   // Every span must start and end on 16 bytes.
   const Correlation& map = task.map;
-  const int depth = map.axes[0].source;
+  const int depth = map.axes[0].sources;
   const int unit = 16 / std::gcd(16, depth * element_bytes(map.dtype));
   if (map.filters % unit != 0) return std::nullopt;
 

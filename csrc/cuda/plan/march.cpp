@@ -23,12 +23,13 @@ constexpr int kMaxTensorPlanes = 24;
 // Whether the kernel's 32-bit plane indices and byte offsets can hold the tensor.
 bool addressable(const Correlation& map, const View& view, int filters) {
   const int64_t bytes = element_bytes(map.dtype);
-  return map.batch <= kMaxIndex / (view.sample / view.stride[0]) &&
-         view.stride[0] + (filters - 1) * std::min(view.channel, kMaxIndex) <= kMaxIndex / bytes;
+  return map.batch <= kMaxIndex / (view.sample / view.axes[0]) &&
+         view.axes[0] + (filters - 1) * std::min(view.channel, kMaxIndex) <= kMaxIndex / bytes;
 }
 
 bool matches(const PlaneAxis& axis, const AxisMap& map) {
-  return axis.taps == map.taps && axis.down == map.down && axis.up == map.up;
+  return axis.taps == map.taps && axis.stride == map.stride &&
+         axis.input_dilation == map.input_dilation;
 }
 
 bool suits(const Spec& spec, const Task& task) {
@@ -36,7 +37,7 @@ bool suits(const Spec& spec, const Task& task) {
   if (spec.has_sums() != task.weight_sums || (task.result && !spec.has_result())) return false;
   if (!matches(spec.h, task.map.axes[1])) return false;
   if (spec.engine == Engine::kTensor) {
-    if (w.taps < 5 || w.taps > spec.w.taps || !is_unstrided(w) || !is_unstrided(d)) return false;
+    if (w.taps < 5 || w.taps > spec.w.taps || !w.is_unstrided() || !d.is_unstrided()) return false;
   } else if (!matches(spec.w, w)) {
     return false;
   }
@@ -47,9 +48,9 @@ bool suits(const Spec& spec, const Task& task) {
 bool marchable(const Task& task) {
   const Correlation& map = task.map;
   for (const AxisMap& axis : map.axes) {
-    if (axis.dilation > kMaxDilation || (axis.dilation > 1 && !is_unstrided(axis))) return false;
+    if (axis.dilation > kMaxDilation || (axis.dilation > 1 && !axis.is_unstrided())) return false;
   }
-  return map.axes[0].down * map.axes[0].up <= kMaxDepthStride &&
+  return map.axes[0].stride * map.axes[0].input_dilation <= kMaxDepthStride &&
          (!task.result || map.result.share == 1) && addressable(map, map.source, 1) &&
          addressable(map, map.result, 1);
 }
@@ -64,7 +65,7 @@ bool covers_source(const Spec& spec, const MarchParams& p) {
     return own <= 0 && own + tiles * tile.step >= tile.size;
   };
   return spec.sees_own() && p.bias_tap >= 0 && start <= 0 &&
-         start + d.result * d.down > (d.source - 1) * d.up &&
+         start + d.results * d.stride > (d.sources - 1) * d.input_dilation &&
          covers(spec.h, p.source.h, p.map.axes[1], p.tiles[0]) &&
          covers(spec.w, p.source.w, p.map.axes[2], p.tiles[1]);
 }
@@ -85,7 +86,7 @@ class Search {
     p_.tap_chunks = ceil_div(d.taps, spec_.slots);
     p_.chunk_taps = ceil_div(d.taps, p_.tap_chunks);
     p_.first_slot = spec_.has_result() ? spec_.slots - d.taps : 0;
-    p_.bias_tap = std::min(floor_div(d.pad, d.dilation), d.taps - d.down);
+    p_.bias_tap = std::min(floor_div(d.pad, d.dilation), d.taps - d.stride);
   }
 
   void run(std::vector<Launch>& launches) {
@@ -142,14 +143,15 @@ class Search {
   void try_splits(const MarchCost& cost) {
     const Correlation& map = p_.map;
     const AxisMap& d = map.axes[0];
-    const int planes = ceil_div(d.result, d.dilation);
+    const int planes = ceil_div(d.results, d.dilation);
     const auto batch = static_cast<int>(map.batch);
-    const int terms = spec_.h.tile * spec_.w.tile / (spec_.h.up * spec_.w.up);
-    int most = (kMaxTicks - p_.chunk_taps) / d.down;
+    const int terms =
+        spec_.h.tile * spec_.w.tile / (spec_.h.input_dilation * spec_.w.input_dilation);
+    int most = (kMaxTicks - p_.chunk_taps) / d.stride;
     if (spec_.has_sums()) most = std::min(most, tensor_ ? kMaxTensorPlanes : kMaxChain / terms);
 
     // Items of whole samples, then parts of one.
-    const int sample_ticks = planes > most ? kMaxTicks : planes * d.down + p_.chunk_taps;
+    const int sample_ticks = planes > most ? kMaxTicks : planes * d.stride + p_.chunk_taps;
     const int most_samples = std::min({batch, most / planes, kMaxTicks / sample_ticks});
     for (int samples = most_samples; samples > 1;
          samples = std::min(samples - 1, samples * 3 / 4)) {
@@ -188,7 +190,7 @@ class Search {
     const AxisMap& d = map.axes[0];
     p_.item_samples = samples;
     p_.item_planes = planes;
-    p_.depth_parts = ceil_div(ceil_div(d.result, d.dilation), planes);
+    p_.depth_parts = ceil_div(ceil_div(d.results, d.dilation), planes);
     double items = static_cast<double>(ceil_div<int64_t>(map.batch, samples)) * p_.depth_parts *
                    p_.tiles[0] * p_.tiles[1];
     for (const AxisMap& axis : map.axes) items *= axis.dilation;
@@ -198,7 +200,7 @@ class Search {
     if (rounds > kMaxRounds) return kMaxIndex;
     p_.slots = ceil_div(p_.items, rounds);
 
-    const int ticks = samples * ((planes - 1) * d.down + p_.chunk_taps) + p_.lookahead + 1;
+    const int ticks = samples * ((planes - 1) * d.stride + p_.chunk_taps) + p_.lookahead + 1;
     const Grid grid{static_cast<int64_t>(p_.slots) * p_.groups * p_.tap_chunks, threads_,
                     p_.ticks + ticks * kTickBytes};
     const int resident = device_.resident_blocks(grid, spec_.registers);

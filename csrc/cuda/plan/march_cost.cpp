@@ -34,8 +34,8 @@ MoveCost move_cost(const MarchParams& p, const Tile& tile, const View& view, int
   double run = p.element_bytes * (p.map.channels_last ? filters : 1);
   if (whole_rows) run *= columns;
   if (whole_rows && p.tiles[1] == 1 && h.dilation == 1) run *= rows;
-  const int64_t pitch = view.stride[p.map.channels_last ? 2 : 1] * p.element_bytes;
-  const double gap = static_cast<double>(view.stride[2] * w.dilation * p.element_bytes) - run;
+  const int64_t pitch = view.axes[p.map.channels_last ? 2 : 1] * p.element_bytes;
+  const double gap = static_cast<double>(view.axes[2] * w.dilation * p.element_bytes) - run;
   const double waste = whole_rows ? kSector : std::clamp(gap, 0.0, kSector);
   const bool on_sectors = pitch % 32 == 0 && run >= kSector;
   const double request = std::min<double>(run, tile.chunk_bytes * kWarp);
@@ -83,7 +83,7 @@ MarchCost::MarchCost(const Spec& spec, const Task& task, const MarchParams& p, c
   const PlaneAxis &h = spec.h, &w = spec.w;
   const int passes = spec.makes == Makes::kBoth ? 2 : 1;
   const double cells = h.tile * w.tile;
-  slot_fmas_ = passes * cells * h.taps * p.map.axes[2].taps / (h.up * w.up);
+  slot_fmas_ = passes * cells * h.taps * p.map.axes[2].taps / (h.input_dilation * w.input_dilation);
   plane_fmas_ = nominal_fmas(p.map) * (task.result && task.weight_sums ? 2 : 1);
   source_.waits |= device.architecture < 80;
   tensor_bytes_ = static_cast<double>(p.map.batch) * p.element_bytes *
@@ -128,14 +128,15 @@ Estimate MarchCost::estimate(const MarchParams& p, const Grid& grid, int residen
   const double samples = p.item_samples;
   const double taps = static_cast<double>(d.taps) / p.tap_chunks;
   const double planes = p.item_planes;
-  const double span = (planes - 1) * d.down + taps;
-  const double source_planes = static_cast<double>(d.source) / d.dilation;
-  const double reach = (d.result / static_cast<double>(d.dilation) - 1) * d.down + d.taps;
-  const double padding = std::max(0.0, reach - source_planes * d.up) * taps / d.taps;
+  const double span = (planes - 1) * d.stride + taps;
+  const double source_planes = static_cast<double>(d.sources) / d.dilation;
+  const double reach = (d.results / static_cast<double>(d.dilation) - 1) * d.stride + d.taps;
+  const double padding = std::max(0.0, reach - source_planes * d.input_dilation) * taps / d.taps;
   const double heavy =
-      samples * std::max(0.5, (std::min(span, planes * taps) - padding / p.depth_parts) / d.up);
+      samples *
+      std::max(0.5, (std::min(span, planes * taps) - padding / p.depth_parts) / d.input_dilation);
   const double ticks = samples * (span - (p.depth_parts == 1 ? padding / 2 : 0));
-  const double busy_slots = std::min(samples * planes * taps / d.up, heavy * taps);
+  const double busy_slots = std::min(samples * planes * taps / d.input_dilation, heavy * taps);
   const double slots = spec_.skips() ? busy_slots : heavy * spec_.slots;
 
   const bool tensor = spec_.engine == Engine::kTensor;
@@ -180,8 +181,8 @@ Estimate MarchCost::estimate(const MarchParams& p, const Grid& grid, int residen
   // Slots that are skipped for meeting only padding count as if they had been issued.
   const double worker_items =
       static_cast<double>(p.items) * p.groups * p.tap_chunks * grid.threads / (tensor ? kWarp : 1);
-  const double layer_slots =
-      static_cast<double>(p.map.batch) * d.taps * (d.up > 1 ? d.source : d.result) / p.tap_chunks;
+  const double layer_slots = static_cast<double>(p.map.batch) * d.taps *
+                             (d.input_dilation > 1 ? d.sources : d.results) / p.tap_chunks;
   const double runs = static_cast<double>(p.items) / (p.tiles[0] * p.tiles[1]) /
                       (p.map.axes[1].dilation * p.map.axes[2].dilation);
   const double issued_slots =

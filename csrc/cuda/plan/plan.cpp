@@ -1,7 +1,6 @@
 #include "cuda/plan/plan.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <utility>
 
 #include "cuda/params/specs.h"
@@ -181,11 +180,10 @@ Plan finish_plan(const Problem& problem, Option launches) {
     finish.weight_slots = launch.weight_slots;
     const Correlation& map = launch.task.map;
     for (int i = 0; i < 3; ++i) {
-      const int stride = map.order.stride[i];
+      const AxisMap& axis = map.axes[i];
       finish.kernel[i] = static_cast<int>(problem.axes[i].kernel);
-      finish.count[i] = map.axes[i].taps;
-      finish.first[i] = map.order.origin / std::abs(stride) % finish.kernel[i] -
-                        (stride < 0 ? finish.count[i] - 1 : 0);
+      finish.count[i] = axis.taps;
+      finish.first[i] = axis.first_tap - (axis.tap_step < 0 ? axis.taps - 1 : 0);
     }
   }
 

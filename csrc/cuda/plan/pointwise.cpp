@@ -9,9 +9,8 @@ namespace {
 
 bool is_pointwise(const Correlation& map) {
   return map.order.per_filter == 1 &&
-         std::all_of(std::begin(map.axes), std::end(map.axes), [](const AxisMap& axis) {
-           return is_unstrided(axis) && axis.pad == 0 && axis.source == axis.result;
-         });
+         std::all_of(std::begin(map.axes), std::end(map.axes),
+                     [](const AxisMap& axis) { return axis.is_identity(); });
 }
 
 }  // namespace
@@ -31,7 +30,7 @@ std::optional<Launch> pointwise_launch(const Task& task, const Device& device) {
   if (width == std::end(kPointwiseWidths)) return std::nullopt;
 
   const int bytes = element_bytes(map.dtype);
-  const int64_t volume = int64_t{map.axes[0].source} * map.axes[1].source * map.axes[2].source;
+  const int64_t volume = int64_t{map.axes[0].sources} * map.axes[1].sources * map.axes[2].sources;
   p.samples = map.channels_last ? 1 : map.batch;
   p.positions = map.channels_last ? map.batch * volume : volume;
   p.channels = map.filters / p.multiplier;

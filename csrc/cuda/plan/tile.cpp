@@ -21,26 +21,28 @@ struct Usage {
 };
 
 int source_origin(const PlaneAxis& axis, const AxisMap& map) {
-  return floor_div(axis.lead() * map.dilation - map.pad, axis.up);
+  return floor_div(axis.lead() * map.dilation - map.pad, axis.input_dilation);
 }
 
 // Upsampling workers start on a source cell, so their first results may lie before the tensor.
 int result_origin(const PlaneAxis& axis, const AxisMap& map) {
-  return axis.up == 1 ? 0 : source_origin(axis, map) * axis.up + map.pad - axis.lead();
+  return axis.input_dilation == 1
+             ? 0
+             : source_origin(axis, map) * axis.input_dilation + map.pad - axis.lead();
 }
 
 Usage source_usage(const PlaneAxis& axis, const AxisMap& map) {
-  Usage usage{map.source, map.dilation, source_origin(axis, map),
-              axis.own(), axis.first(), axis.last()};
-  if (axis.down > axis.taps && std::has_single_bit(static_cast<unsigned>(axis.down))) {
-    usage.gap_period = axis.down;
+  Usage usage{map.sources, map.dilation, source_origin(axis, map),
+              axis.own(),  axis.first(), axis.last()};
+  if (axis.stride > axis.taps && std::has_single_bit(static_cast<unsigned>(axis.stride))) {
+    usage.gap_period = axis.stride;
     usage.gap_from = axis.taps;
   }
   return usage;
 }
 
 Usage result_usage(const PlaneAxis& axis, const AxisMap& map) {
-  return {map.result, map.dilation, result_origin(axis, map), axis.tile, 0, axis.tile - 1};
+  return {map.results, map.dilation, result_origin(axis, map), axis.tile, 0, axis.tile - 1};
 }
 
 // `margin` cells lie before the first own one.
@@ -73,7 +75,7 @@ int choose_chunk(const MarchParams& p, const View& view, const Usage& columns,
       tile.chunk_filters = chunk;
       break;
     }
-    if (view.stride[2] * columns.dilation != 1 || columns.size % chunk != 0) continue;
+    if (view.axes[2] * columns.dilation != 1 || columns.size % chunk != 0) continue;
     if (p.tiles[1] > 1 && p.column.count * columns.own % chunk != 0) continue;
     for (int margin = margins.least; margin <= margins.most; margin += margins.step) {
       if ((columns.origin - margin) % chunk != 0) continue;
@@ -129,7 +131,7 @@ void choose_sweep(const MarchParams& p, const View& view, int dilation, Tile& ti
   // A band's step is capped, as one that leaves the tensor is never taken.
   const int64_t step = tile.sweep_filters
                            ? view.channel
-                           : std::min(tile.band_rows * dilation, tile.h.size) * view.stride[1];
+                           : std::min(tile.band_rows * dilation, tile.h.size) * view.axes[1];
   tile.sweep_global = static_cast<int>(step * p.element_bytes);
   tile.sweep_shared = tile.sweep_filters ? tile.group_pitch : tile.band_pitch;
 }
@@ -170,7 +172,7 @@ Tile fit_tile(const MarchParams& p, const Spec& spec, const View& view, const Us
 }  // namespace
 
 int workers_needed(const PlaneAxis& axis, const AxisMap& map) {
-  return ceil_div(ceil_div(map.result - result_origin(axis, map), map.dilation), axis.tile);
+  return ceil_div(ceil_div(map.results - result_origin(axis, map), map.dilation), axis.tile);
 }
 
 void fit_tiles(const Spec& spec, int alignment, MarchParams& p) {
@@ -179,7 +181,7 @@ void fit_tiles(const Spec& spec, int alignment, MarchParams& p) {
   Margins margins{-columns.first, -columns.first + 16 / p.element_bytes, 1};
   if (spec.engine == Engine::kTensor) {
     // A narrower band may sit anywhere in its window, which buys alignment.
-    columns = {w.source, w.dilation, -w.pad, spec.w.tile, 0, spec.w.tile + w.taps - 2};
+    columns = {w.sources, w.dilation, -w.pad, spec.w.tile, 0, spec.w.tile + w.taps - 2};
     margins = {0, spec.w.taps - w.taps, 1};
   }
   p.source = fit_tile(p, spec, p.map.source, source_usage(spec.h, h), columns, margins, alignment);

@@ -16,16 +16,16 @@ constexpr int kLeastFactors = 7;
 
 WideAxis wide_axis(const AxisMap& map, bool sums, int most_taps) {
   WideAxis axis{};
-  axis.source = map.source;
+  axis.sources = map.sources;
   axis.pad = map.pad;
-  axis.up = map.up;
-  axis.outputs = sums ? map.taps : map.result;
-  axis.taps = sums ? map.result : map.taps;
-  axis.out_step = sums ? map.dilation : map.down;
-  axis.tap_step = sums ? map.down : map.dilation;
+  axis.input_dilation = map.input_dilation;
+  axis.outputs = sums ? map.taps : map.results;
+  axis.taps = sums ? map.results : map.taps;
+  axis.out_step = sums ? map.dilation : map.stride;
+  axis.tap_step = sums ? map.stride : map.dilation;
   const int common = std::gcd(axis.out_step, axis.tap_step);
-  axis.out_phases = axis.tap_step / common * map.up;
-  axis.tap_phases = axis.out_step / common * map.up;
+  axis.out_phases = axis.tap_step / common * map.input_dilation;
+  axis.tap_phases = axis.out_step / common * map.input_dilation;
   const int taps = ceil_div(axis.taps, axis.tap_phases);
   axis.tap_tiles = ceil_div(taps, most_taps);
   axis.tap_tile = ceil_div(taps, axis.tap_tiles);
@@ -46,7 +46,7 @@ std::optional<Launch> evaluate(const Task& task, const Device& device, WideParam
   for (WideAxis& axis : p.axes) {
     axis.out_tiles = ceil_div(outputs_in_phase(axis), axis.out_tile);
     owners *= static_cast<double>(axis.out_tiles) * axis.out_phases;
-    boxes *= static_cast<double>(axis.tap_tiles) * axis.tap_phases / axis.up;
+    boxes *= static_cast<double>(axis.tap_tiles) * axis.tap_phases / axis.input_dilation;
   }
   const double slots =
       sums ? std::min({boxes, 1.0 * task.max_slots, 1 + 16 * device.sms / owners}) : 1;
@@ -94,11 +94,14 @@ std::optional<Launch> wide_launch(const Task& task, const Device& device) {
   if (map.dtype == DType::kFloat64 || task.result == task.weight_sums) return std::nullopt;
   if (task.result && map.result.share > 1) return std::nullopt;
   for (const AxisMap& axis : map.axes) {
-    if (axis.down * axis.up > kMaxStep || axis.dilation > kMaxStep) return std::nullopt;
-    if (axis.up > 1 && (task.weight_sums || axis.dilation > 1)) return std::nullopt;
+    if (axis.stride * axis.input_dilation > kMaxStep || axis.dilation > kMaxStep)
+      return std::nullopt;
+    if (axis.input_dilation > 1 && (task.weight_sums || axis.dilation > 1)) return std::nullopt;
   }
   const AxisMap &h = map.axes[1], &w = map.axes[2];
-  if (ceil_div(h.taps, h.down * h.up) * ceil_div(w.taps, w.down * w.up) < kLeastFactors) {
+  if (ceil_div(h.taps, h.stride * h.input_dilation) *
+          ceil_div(w.taps, w.stride * w.input_dilation) <
+      kLeastFactors) {
     return std::nullopt;
   }
 
