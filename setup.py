@@ -18,7 +18,9 @@ from torch.utils import cpp_extension
 
 ROOT = Path(__file__).resolve().parent
 CUDA_MODULE = "dwconv3d._cuda"
-DEFAULT_ARCHITECTURES = "8.0+PTX"  # The PTX lets the driver compile it for any newer GPU.
+DEFAULT_ARCHITECTURES = "8.0;9.0+PTX"  # The PTX lets the driver compile it for any newer GPU.
+OLDEST_TOOLKIT = 12  # for C++20
+VISIBLE = "the visible GPUs"
 BYTES_PER_JOB = 2 << 30
 
 # The stable ABI of torch 2.10, so that one binary loads under every later release.
@@ -49,6 +51,10 @@ def say(message: str) -> None:
     print(f"dwconv3d: {message}", file=sys.stderr, flush=True)
 
 
+def major(version: object) -> int:
+    return int(str(version).split(".")[0])
+
+
 def find_toolkit() -> Toolkit | str:
     """The CUDA toolkit to build with, or the reason why the build is CPU-only."""
     if torch.version.cuda is None:
@@ -73,12 +79,14 @@ def find_toolkit() -> Toolkit | str:
         return f"{nvcc} does not run: {error}"
     if release is None:
         return f"{nvcc} --version names no CUDA release"
+    if major(release[1]) < OLDEST_TOOLKIT:
+        return f"{nvcc} is CUDA {release[1]}, and the kernels need {OLDEST_TOOLKIT}.0 or newer"
     binaries = Path(here[1].strip()) if here else Path(nvcc).resolve().parent
     return Toolkit(binaries.parent, release[1])
 
 
 def require_matching(toolkit: Toolkit) -> None:
-    ours, torchs = (str(version).split(".")[0] for version in (toolkit.version, torch.version.cuda))
+    ours, torchs = major(toolkit.version), major(torch.version.cuda)
     if ours != torchs:
         raise SystemExit(
             f"dwconv3d: the toolkit in {toolkit.home} is CUDA {toolkit.version}, but this build's "
@@ -90,18 +98,41 @@ def require_matching(toolkit: Toolkit) -> None:
         )
 
 
-def choose_architectures() -> str:
-    """Tells torch's build which GPUs to compile for, and returns that in words."""
+def wanted_architectures() -> tuple[list[str], str]:
+    """As entries of TORCH_CUDA_ARCH_LIST, and where they come from."""
     chosen = os.environ.get("TORCH_CUDA_ARCH_LIST")
     if chosen and chosen != "native":
-        return f"{chosen}, from TORCH_CUDA_ARCH_LIST"
+        return chosen.replace(";", " ").split(), "from TORCH_CUDA_ARCH_LIST"
     if torch.cuda.is_available():
-        return "the visible GPUs"
-    os.environ["TORCH_CUDA_ARCH_LIST"] = DEFAULT_ARCHITECTURES
-    return (
-        f"{DEFAULT_ARCHITECTURES} (Ampere and newer), as no GPU is visible; "
-        'to choose, set for example TORCH_CUDA_ARCH_LIST="7.5;9.0"'
-    )
+        found = {torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
+        return ["{}.{}".format(*capability) for capability in sorted(found)], VISIBLE
+    hint = 'as no GPU is visible; to choose, set for example TORCH_CUDA_ARCH_LIST="7.5;10.0"'
+    return DEFAULT_ARCHITECTURES.split(";"), hint
+
+
+def choose_architectures(toolkit: Toolkit) -> str | None:
+    """Tells torch's build which GPUs to compile for, and returns that in words; None for none."""
+    oldest = 7.0 if major(toolkit.version) == 12 else 7.5
+    wanted, origin = wanted_architectures()
+    old = [e for e in wanted if (number := re.match(r"\d+\.\d", e)) and float(number[0]) < oldest]
+    if old:
+        say(f"leaving out {';'.join(old)}: with CUDA {toolkit.version}, the oldest GPU is {oldest}")
+    kept = ";".join(entry for entry in wanted if entry not in old)
+    # For the visible GPUs, torch's own choice also copes with one that is newer than the toolkit.
+    if old or origin != VISIBLE:
+        os.environ["TORCH_CUDA_ARCH_LIST"] = kept
+    return f"{kept}, {origin}" if kept else None
+
+
+def plan_build() -> tuple[Toolkit | None, str]:
+    """The toolkit, if the CUDA module is to be built, and what to tell the user."""
+    toolkit = find_toolkit()
+    if isinstance(toolkit, str):
+        return None, f"this build is CPU-only: {toolkit}"
+    require_matching(toolkit)
+    if (architectures := choose_architectures(toolkit)) is None:
+        return None, "this build is CPU-only: every GPU that it would be for is too old"
+    return toolkit, f"building with CUDA {toolkit.version} in {toolkit.home}, for {architectures}"
 
 
 def usable_memory() -> int:
@@ -161,19 +192,19 @@ def cuda_extension(toolkit: Toolkit) -> Extension:
 class Build(cpp_extension.BuildExtension):
     def finalize_options(self) -> None:
         # Metadata and sdists need no toolkit, so the CUDA module joins only here.
-        self.toolkit = find_toolkit()
+        toolkit = find_toolkit()
         modules = self.distribution.ext_modules or []
-        if isinstance(self.toolkit, Toolkit) and all(m.name != CUDA_MODULE for m in modules):
-            modules.append(cuda_extension(self.toolkit))
+        if isinstance(toolkit, Toolkit) and all(m.name != CUDA_MODULE for m in modules):
+            modules.append(cuda_extension(toolkit))
         super().finalize_options()
 
     def build_extensions(self) -> None:
-        if isinstance(self.toolkit, Toolkit):
-            require_matching(self.toolkit)
-            home, version = self.toolkit.home, self.toolkit.version
-            say(f"building with CUDA {version} in {home}, for {choose_architectures()}")
-        else:
-            say(f"this build is CPU-only: {self.toolkit}")
+        toolkit, message = plan_build()
+        say(message)
+        if toolkit is None:
+            self.extensions[:] = [
+                module for module in self.extensions if module.name != CUDA_MODULE
+            ]
             # An earlier build's module would otherwise go into this wheel.
             Path(self.get_ext_fullpath(CUDA_MODULE)).unlink(missing_ok=True)
         os.environ.setdefault("MAX_JOBS", str(compile_jobs(usable_memory())))

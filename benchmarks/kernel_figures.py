@@ -15,9 +15,6 @@ from tests.emulator import library
 SMS = 132
 BYTES_PER_US = 3.0e6
 FMAS_PER_US = 33.5e6
-TENSOR_FMAS_PER_US = 300e6  # assumed: 600 TFLOP/s through mma.sync
-SM_CYCLES_PER_US = FMAS_PER_US / 128  # all SMs together
-MMA_FMAS = 16 * 8 * 16
 SECTOR = 32
 
 
@@ -72,10 +69,6 @@ class Launch:
     loop: Counter[str] | None = None
 
     @property
-    def family(self) -> str:
-        return self.plan["text"].split()[0]
-
-    @property
     def aligned(self) -> bool:
         return "copies 16/16" in self.plan["text"]
 
@@ -90,16 +83,6 @@ class Launch:
     @property
     def waves(self) -> float:
         return self.plan["blocks"] / (SMS * self.plan["resident"])
-
-    def unit_times(self) -> dict[str, float]:
-        """Microseconds that each unit of the GPU is busy for, on tensor cores."""
-        products = self.counts["products"]
-        in_loop = products * self.loop.total() / self.loop["HMMA"] if self.loop and products else 0
-        return {
-            "issue": max(in_loop, self.plan["instructions"]) / 4 / SM_CYCLES_PER_US,
-            "shared": self.counts["wavefronts"] / SM_CYCLES_PER_US,
-            "tensor": products * MMA_FMAS / TENSOR_FMAS_PER_US,
-        }
 
 
 def launches_of(call: Call) -> list[Launch]:

@@ -1,6 +1,6 @@
 """Static analysis of the CUDA kernels on the core layers, for an H100. Nothing here is timed.
 
-docs/static-analysis.md says how each figure is found, and holds the current tables.
+docs/static-analysis.md says how each figure is found, and what they cannot show.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import torch
 
 from benchmarks import machine_code
 from benchmarks.catalog import load_layers, parse_layer
-from benchmarks.kernel_figures import BYTES_PER_US, SMS, Call, Launch, launches_of
+from benchmarks.kernel_figures import SMS, Call, Launch, launches_of
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -61,10 +61,6 @@ def fma_rows(call: Call, launches: list[Launch]) -> Iterator[list[str]]:
 
 
 def tensor_row(call: Call, launches: list[Launch]) -> list[str]:
-    """A pass's bound is the sum of its launches' bounds, and each launch moves two tensors."""
-    dram = call.layer.compulsory_bytes("forward", 2) / BYTES_PER_US
-    times = [launch.unit_times() | {"DRAM": dram} for launch in launches]
-    share = sum(max(units.values()) for units in times) / call.fma_us
     loads = sum(launch.counts["matrix_wavefronts"] for launch in launches) / max(
         sum(launch.counts["ideal_matrix_wavefronts"] for launch in launches), 1
     )
@@ -74,9 +70,7 @@ def tensor_row(call: Call, launches: list[Launch]) -> list[str]:
         " + ".join(launch.plan["text"] for launch in launches),
         cell(str(local), local == 0),
         cell(f"{loads:.2f}", loads == 1),
-        *(f"{sum(units[unit] for units in times):.1f}" for unit in times[0]),
-        f"{call.fma_us:.1f}",
-        cell(f"{share:.2f}", share <= 0.5),
+        " + ".join(f"{launch.plan['useful_share']:.0%}" for launch in launches),
     ]
 
 
@@ -123,9 +117,8 @@ def report(calls: list[Call]) -> str:
         rows = [row for call in group for row in fma_rows(call, fma[call])]
         sections += [f"### {layer.label}", table(header, rows)]
     if tensor:
-        header = "Call, Plan, Local, Fragment conflicts, Issue us, Shared us, Tensor us, DRAM us"
         rows = [tensor_row(*item) for item in tensor.items()]
-        sections += ["### Tensor cores", table(f"{header}, FMA floor us, Bound / floor", rows)]
+        sections += ["### Tensor cores", table("Call, Plan, Local, Conflicts, Useful", rows)]
     spilling = sum(kernel.local_bytes > 0 for kernel in resources.values())
     body = "\n\n".join(sections)
     return (

@@ -1,6 +1,7 @@
 """Reads compiled CUDA kernels with cuobjdump, which needs no GPU."""
 
 import importlib.metadata
+import operator
 import os
 import re
 import subprocess
@@ -8,6 +9,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+
+INSTRUCTION_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -46,25 +49,55 @@ def main_loops(binary: Path, architecture: int, symbols: Iterable[str]) -> dict[
     return {name: main_loop(code) for name, code in zip(parts[::2], parts[1::2], strict=True)}
 
 
-def main_loop(code: str) -> Counter[str]:
-    """Of the loops that hold most of a step's multiplications, the shortest.
+@dataclass(frozen=True)
+class _Instruction:
+    opcode: str
+    target: int | None  # of a branch, as an index
+    falls_through: bool
 
-    Every instruction in it counts once, whether it is in a branch or in a loop further in. Where a
-    kernel has a second copy of the loop for unaligned tiles, whose copying hides behind calls, the
-    one without calls is taken.
-    """
-    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z0-9_]+)([^;]*);", code)
-    index_of = {int(address, 16): index for index, (address, _, _) in enumerate(lines)}
-    opcodes = [opcode for _, opcode, _ in lines]
-    loops = []
-    for end, (_, opcode, operands) in enumerate(lines):
+
+def _instructions(code: str) -> list[_Instruction]:
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+\s+)?([A-Z0-9_]+)([^;]*);", code)
+    index_of = {int(line[0], 16): index for index, line in enumerate(lines)}
+    found = []
+    for _, guard, opcode, operands in lines:
         target = re.search(r"0x([0-9a-f]+)\s*$", operands) if opcode == "BRA" else None
-        if target and (start := index_of[int(target[1], 16)]) < end:
-            loops.append(Counter(opcodes[start : end + 1]))
+        leaves = opcode in ("BRA", "EXIT") and not guard and "," not in operands
+        found.append(_Instruction(opcode, target and index_of[int(target[1], 16)], not leaves))
+    return found
 
-    def products(loop: Counter[str]) -> int:
-        return loop["FFMA"] + loop["HMMA"]
 
-    most = max(map(products, loops), default=0)
-    candidates = [loop for loop in loops if 3 * products(loop) > most]
-    return min(candidates, key=lambda loop: (loop["CALL"], loop.total()), default=Counter())
+def main_loop(code: str) -> Counter[str]:
+    """One busy turn of the shortest loop that holds most of a kernel's multiplications.
+
+    Of the paths through it, that is the one with the most multiplications, then the fewest loops
+    further in, then the most accesses to memory. So every tap is active, and copies are unrolled.
+    """
+    instructions = _instructions(code)
+    products = [int(each.opcode in ("FFMA", "HMMA")) for each in instructions]
+    loops = [
+        range(each.target, end + 1)
+        for end, each in enumerate(instructions)
+        if each.target is not None and each.target < end
+    ]
+    most = max((sum(products[loop.start : loop.stop]) for loop in loops), default=0)
+    candidates = [loop for loop in loops if 3 * sum(products[loop.start : loop.stop]) > most]
+    if not candidates:
+        return Counter()
+    loop = min(candidates, key=len)
+
+    # From the end backwards: the score of the best path on from each instruction, and its next one.
+    best: dict[int, tuple[tuple[int, ...], int]] = {loop.stop: ((0, 0, 0, 0), loop.stop)}
+    for index in reversed(loop):
+        each = instructions[index]
+        ahead = [index + 1] if each.falls_through or index + 1 == loop.stop else []
+        ahead += [each.target] if each.target is not None and each.target > index else []
+        inner = each.target is not None and each.target <= index
+        own = (products[index], -inner, int(each.opcode.startswith(("LDG", "LDS", "ST"))), -1)
+        scores = [(tuple(map(operator.add, own, best[n][0])), n) for n in ahead if n in best]
+        if scores:
+            best[index] = max(scores)
+    path = [loop.start]
+    while (following := best[path[-1]][1]) < loop.stop:
+        path.append(following)
+    return Counter(instructions[index].opcode for index in path)

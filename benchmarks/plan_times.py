@@ -10,6 +10,7 @@ from benchmarks import contenders, machine, report
 from benchmarks.catalog import Layer
 from benchmarks.layer_times import with_progress
 from benchmarks.measure import Bench, Measurement, Settings
+from dwconv3d._selfcheck import tensor_cores
 
 WORST_SHOWN = 15
 
@@ -24,7 +25,7 @@ def measure_plans(
     measured: dict[str, Measurement] = {}
     legal: dict[str, list[str]] = {}
     for switch in ("off", "on"):
-        with contenders.tensor_cores(switch == "on"):
+        with tensor_cores(switch == "on"):
             plans = bench.plans(*key)
             if plans != legal.get("off"):
                 legal[switch] = plans

@@ -8,6 +8,8 @@
 #include "binding/operators.h"
 #include "binding/query.h"
 #include "cuda/backend.h"
+#include "cuda/platform_status.h"
+#include "cuda/probe.h"
 #include "cuda/runtime.h"
 
 namespace dwconv3d::binding {
@@ -27,34 +29,108 @@ class DeviceGuard {
   CUDAGuardHandle handle_ = nullptr;
 };
 
+// Devices
+
+struct Gpu {
+  cuda::Device device;
+  int major = 0;  // of its compute capability
+  cuda::TensorCoreTrust trust;
+  std::atomic<bool> used = false;
+};
+
 // The device must be current.
-std::optional<cuda::Device> device_facts(int index) {
+Gpu& usable_gpu(int index) {
   static std::mutex mutex;
-  static std::map<int, std::optional<cuda::Device>> known;
+  static std::map<int, Gpu> known;
   const std::lock_guard lock(mutex);
-  auto found = known.find(index);
-  if (found == known.end()) found = known.emplace(index, cuda::query_current_device(index)).first;
-  return found->second;
+  if (const auto found = known.find(index); found != known.end()) return found->second;
+  const std::optional<cuda::Device> device = cuda::query_current_device(index);
+  if (!device) {
+    fail("the kernels did not load on cuda:", index, " (",
+         cudaGetErrorString(static_cast<cudaError_t>(cuda::load_status())),
+         "); `python -m dwconv3d` gives the cause and its fix");
+  }
+  int major = 0;
+  cuda::check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index),
+              "reading a CUDA device attribute");
+  return known.try_emplace(index, *device, major).first->second;
 }
 
-cuda::Device usable_device(int index) {
-  const std::optional<cuda::Device> device = device_facts(index);
-  if (device) return *device;
-  fail("this build, for architectures ", cuda::built_architectures(),
-       ", has no code for CUDA device ", index,
-       "; reinstall on this machine, or set TORCH_CUDA_ARCH_LIST");
+// The name of the error that keeps the kernels off a device.
+std::optional<std::string> load_error(int index) {
+  const DeviceGuard guard(index);
+  const auto status = static_cast<cudaError_t>(cuda::load_status());
+  if (status == cudaSuccess) return std::nullopt;
+  return cudaGetErrorName(status);
 }
 
-// Calls run(context) on the tensor's device and current stream. The workspace goes back to torch's
-// allocator on return, which is safe because that reuses it only later in the same stream.
+// Warnings
+
+// A filter may turn it into an error, which has to cross the stable ABI as text.
+void warn(const std::string& text) {
+  const pybind11::gil_scoped_acquire interpreter;
+  if (PyErr_WarnEx(PyExc_UserWarning, text.c_str(), 1) == 0) return;
+  PyErr_Clear();
+  throw std::runtime_error(text);
+}
+
+// Machine code serves one major version. For any other, the driver compiles the PTX.
+void warn_before_compiling(Gpu& gpu, int index) {
+  if (gpu.major == gpu.device.architecture / 10 || gpu.used.exchange(true)) return;
+  warn(concat(
+      "dwconv3d: this build has no machine code for cuda:", index,
+      ". Unless the driver has it cached, it now compiles some, which stalls the first call in "
+      "each dtype for a minute or more. To avoid that, reinstall dwconv3d on this machine."));
+}
+
+// The probe
+
+bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  // It fails on the default stream while another is being captured.
+  if (cudaStreamIsCapturing(stream, &status) == cudaSuccess)
+    return status != cudaStreamCaptureStatusNone;
+  cudaGetLastError();
+  return true;
+}
+
+// In the relaxed mode, waiting does not spoil a capture on another thread.
+void copy_and_wait(void* to, const void* from, int64_t bytes, cudaStream_t stream) {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  cudaError_t status = cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream);
+  if (status == cudaSuccess) status = cudaStreamSynchronize(stream);
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  cuda::check(status, "probing the tensor cores");
+}
+
+bool admits_tensor_cores(Gpu& gpu, DType dtype, const cuda::Context& context) {
+  auto* const stream = static_cast<cudaStream_t>(context.stream);
+  return gpu.trust.admits(dtype, context,
+                          {.is_capturing = [=] { return is_capturing(stream); },
+                           .copy = [=](void* to, const void* from,
+                                       int64_t bytes) { copy_and_wait(to, from, bytes, stream); },
+                           .warn = warn});
+}
+
+// Calls
+
+// Calls run(context) on the tensor's device and current stream. Workspaces go back to torch's
+// allocator on return, which is safe because that reuses them only later in the same stream.
 template <typename Run>
 void on_device_of(const Tensor& like, Run run) {
   const int32_t index = like.get_device_index();
   const DeviceGuard guard(index);
-  OptionalTensor workspace;
-  cuda::Context context{usable_device(index), nullptr, [&](int64_t bytes) {
-                          return workspace.emplace(allocate_bytes(like, bytes)).mutable_data_ptr();
-                        }};
+  Gpu& gpu = usable_gpu(index);
+  warn_before_compiling(gpu, index);
+  std::vector<Tensor> workspaces;
+  cuda::Context context{
+      gpu.device, nullptr, [&](int64_t bytes) {
+        return workspaces.emplace_back(allocate_bytes(like, bytes)).mutable_data_ptr();
+      }};
+  context.admits_tensor_cores = [&](DType dtype) {
+    return admits_tensor_cores(gpu, dtype, context);
+  };
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(index, &context.stream));
   run(context);
 }
@@ -67,14 +143,24 @@ void backward(const Problem& problem, const BackwardArgs& args, const Tensor& li
   on_device_of(like, [&](const cuda::Context& context) { cuda::backward(problem, args, context); });
 }
 
-std::vector<std::string> plans(const Problem& problem, const QueryMask& mask, int index) {
+// Queries. A device's tensor cores count until they have failed their probe.
+
+cuda::Question question_for(const Problem& problem, const QueryMask& mask, int index) {
   cuda::Question question{problem, std::nullopt, cuda::nominal_device(90)};
   if (mask) question.gradients = gradient_mask(*mask);
+  bool refused = false;
   if (index >= 0) {
     const DeviceGuard guard(index);
-    question.device = usable_device(index);
+    const Gpu& gpu = usable_gpu(index);
+    question.device = gpu.device;
+    refused = gpu.trust.is_refused();
   }
-  question.tensor_cores = cuda::tensor_cores_enabled();
+  question.tensor_cores = cuda::tensor_core_switch().value_or(!refused);
+  return question;
+}
+
+std::vector<std::string> plans(const Problem& problem, const QueryMask& mask, int index) {
+  const cuda::Question question = question_for(problem, mask, index);
   if (problem.batch == 0) return {"nothing"};
   std::vector<std::string> texts;
   for (const cuda::Plan& plan : cuda::make_plans(question)) texts.push_back(describe(plan));
@@ -82,12 +168,8 @@ std::vector<std::string> plans(const Problem& problem, const QueryMask& mask, in
 }
 
 std::string plan(const Problem& problem, const QueryMask& mask, int index) {
-  return plans(problem, mask, index).front();
-}
-
-bool runs_on(int index) {
-  const DeviceGuard guard(index);
-  return device_facts(index).has_value();
+  const cuda::Question question = question_for(problem, mask, index);
+  return problem.batch == 0 ? "nothing" : describe(cuda::choose_plan(question));
 }
 
 }  // namespace
@@ -105,7 +187,7 @@ PYBIND11_MODULE(_cuda, module) {
   module.def("plan", plan, arg("problem"), arg("mask") = pybind11::none(), arg("device") = -1);
   module.def("plans", plans, arg("problem"), arg("mask") = pybind11::none(), arg("device") = -1);
   module.def("force_plan", cuda::force_plan, arg("index"));
-  module.def("runs_on", runs_on, arg("device"));
+  module.def("load_error", load_error, arg("device"));
   module.def("architectures", cuda::built_architectures);
   module.def("toolkit_version", cuda::toolkit_version);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <compare>
 #include <cstdint>
 
 #include "core/dtype.h"
@@ -22,6 +23,8 @@ struct Axis {
   int64_t stride = 1;
   int64_t dilation = 1;
   int64_t padding = 0;  // before; the padding after is implied by the two sizes
+
+  auto operator<=>(const Axis&) const = default;
 };
 
 // Filter `c * multiplier + j` joins input channel c with the output channel of its own index.
@@ -46,12 +49,15 @@ struct Problem {
   }
   int64_t input_volume() const { return axes[0].input * axes[1].input * axes[2].input; }
   int64_t output_volume() const { return axes[0].output * axes[1].output * axes[2].output; }
+  auto operator<=>(const Problem&) const = default;
 };
 
 struct GradientMask {
   bool input = true;
   bool weight = true;
   bool bias = true;
+
+  auto operator<=>(const GradientMask&) const = default;
 };
 
 // Pointers are aligned to their element and no further. Outputs arrive uninitialised.

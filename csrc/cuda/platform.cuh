@@ -11,11 +11,14 @@
 #include "cuda/params/common.h"
 #include "cuda/platform_status.h"
 
+// Before CUDA 12.4, a cap on registers can only be given as the threads that must fit an SM.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204
 #define DWCONV3D_KERNEL(registers) __global__ __maxnreg__(registers) void
+#else
+#define DWCONV3D_KERNEL(registers) __global__ __launch_bounds__(512 / (registers) * 128, 1) void
+#endif
 #define DWCONV3D_PARAM const __grid_constant__
 #define DWCONV3D_INLINE __device__ __forceinline__
-// For code that many kernels share and that should stay out of their main loops.
-#define DWCONV3D_OUTLINE inline __device__ __noinline__
 
 namespace dwconv3d::cuda {
 
@@ -36,6 +39,23 @@ DWCONV3D_INLINE float shuffle_xor(float value, int lanes) {
 // without guarding against divergence.
 DWCONV3D_INLINE int uniform(int value) {
   return static_cast<int>(__ballot_sync(0xffffffffU, (value & 1 << threadIdx.x % kWarp) != 0));
+}
+
+// The value itself. The compiler keeps it in a register and does not work it out again in a loop.
+template <typename Word>
+DWCONV3D_INLINE Word opaque(Word value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// Stops the compiler from running the branch that holds it whether it is taken or not.
+DWCONV3D_INLINE void keep_branch() { asm volatile(""); }
+
+// The value itself, from an instruction that stays in its branch. Given a plain copy, the compiler
+// makes it before the branch, on every path, and then more to undo that.
+DWCONV3D_INLINE float copy_here(float value) {
+  asm volatile("add.rn.f32 %0, %0, 0f80000000;" : "+f"(value));
+  return value;
 }
 
 // base + index * step in one instruction; left to itself, the compiler spends up to ten.
@@ -97,9 +117,56 @@ DWCONV3D_INLINE Bits<kBytes> shared_load(int offset, bool wanted = true) {
   return wanted ? detail::read<kBytes>(detail::shared_memory() + offset) : Bits<kBytes>{};
 }
 
+// The same, but a load that is not wanted gives anything, which saves clearing its registers.
+template <int kBytes>
+DWCONV3D_INLINE Bits<kBytes> shared_load_or_any(int offset, bool wanted) {
+  Bits<kBytes> bits;
+#pragma unroll
+  for (uint32_t& word : bits.word) asm("" : "=r"(word));
+  if (wanted) bits = detail::read<kBytes>(detail::shared_memory() + offset);
+  return bits;
+}
+
+// A load at own + common + kMore, where `common` is the same for the whole warp. The load itself
+// adds them, as long as the compiler does not regroup the sum. It also stays where it is written.
+template <int kBytes, int kMore = 0>
+DWCONV3D_INLINE Bits<kBytes> shared_load_at(int own, int common) {
+  Bits<kBytes> bits;
+  uint32_t* const out = bits.word;
+  const uint32_t from = own + opaque(detail::shared_address(common));
+  if constexpr (kBytes == 2) {
+    asm volatile("ld.shared.u16 %0, [%1+%2];" : "=r"(out[0]) : "r"(from), "n"(kMore) : "memory");
+  } else if constexpr (kBytes == 4) {
+    asm volatile("ld.shared.b32 %0, [%1+%2];" : "=r"(out[0]) : "r"(from), "n"(kMore) : "memory");
+  } else if constexpr (kBytes == 8) {
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2+%3];"
+                 : "=r"(out[0]), "=r"(out[1])
+                 : "r"(from), "n"(kMore)
+                 : "memory");
+  } else {
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4+%5];"
+                 : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+                 : "r"(from), "n"(kMore)
+                 : "memory");
+  }
+  return bits;
+}
+
 template <int kBytes>
 DWCONV3D_INLINE void shared_store(int offset, const Bits<kBytes>& bits, bool wanted = true) {
   if (wanted) detail::write(detail::shared_memory() + offset, bits);
+}
+
+template <int kBytes>
+DWCONV3D_INLINE void shared_store_at(int own, int common, Bits<kBytes> bits, bool wanted) {
+  static_assert(kBytes == 2 || kBytes == 4);
+  const uint32_t to = own + opaque(detail::shared_address(common));
+  if (!wanted) return;
+  if constexpr (kBytes == 2) {
+    asm volatile("st.shared.u16 [%0], %1;" ::"r"(to), "r"(bits.word[0]) : "memory");
+  } else {
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(bits.word[0]) : "memory");
+  }
 }
 
 template <int kBytes>
@@ -164,7 +231,12 @@ DWCONV3D_INLINE void wait_for_copies() {
 // Numbers
 
 DWCONV3D_INLINE float as_float(uint32_t word) { return __uint_as_float(word); }
-DWCONV3D_INLINE uint32_t as_word(float value) { return __float_as_uint(value); }
+// Given a plain cast, the compiler may carry a sum round its loop twice, once in each type.
+DWCONV3D_INLINE uint32_t as_word(float value) {
+  uint32_t word;
+  asm("mov.b32 %0, %1;" : "=r"(word) : "f"(value));
+  return word;
+}
 DWCONV3D_INLINE double as_double(const Bits<8>& bits) {
   return __hiloint2double(static_cast<int>(bits.word[1]), static_cast<int>(bits.word[0]));
 }
@@ -187,6 +259,27 @@ DWCONV3D_INLINE float unpack(uint32_t word, int half) {
     __half2 pair;
     memcpy(&pair, &word, sizeof word);
     return half == 0 ? __low2float(pair) : __high2float(pair);
+  }
+}
+
+// The element in a half of a word, or zero if `keep` came from keep_mask<T>(false, half). For
+// bfloat16 the mask selects bytes, so it costs nothing beyond the conversion.
+template <typename T>
+DWCONV3D_INLINE uint32_t keep_mask(bool keep, int half) {
+  const uint32_t kept = !std::is_same_v<T, BFloat16> ? ~0U : half == 0 ? 0x5400 : 0x7600;
+  return opaque(keep ? kept : 0);
+}
+
+template <typename T>
+DWCONV3D_INLINE float unpack_kept(uint32_t word, int half, uint32_t keep) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    uint32_t wide;
+    asm volatile("prmt.b32 %0, 0, %1, %2;" : "=r"(wide) : "r"(word), "r"(keep));
+    return as_float(wide);
+  } else if constexpr (std::is_same_v<T, Half>) {
+    return unpack<T>(word & keep, half);
+  } else {
+    return as_float(word & keep);
   }
 }
 
@@ -219,7 +312,8 @@ DWCONV3D_INLINE uint32_t pack(double value) {
 // ldmatrix: four 8x8 matrices of 16-bit elements. Thread 8 * m + r names row r of matrix m.
 template <bool kTransposed>
 DWCONV3D_INLINE Bits<16> load_matrices(int offset) {
-  Bits<16> out;
+  Bits<16> out{};
+#if __CUDA_ARCH__ >= 800
   const uint32_t from = detail::shared_address(offset);
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -232,6 +326,9 @@ DWCONV3D_INLINE Bits<16> load_matrices(int offset) {
                  : "r"(from)
                  : "memory");
   }
+#else
+  __trap();  // the planner knows which architecture's code runs
+#endif
   return out;
 }
 
@@ -252,7 +349,7 @@ DWCONV3D_INLINE void multiply_matrices(float (&c)[4], const Bits<16>& a, const B
   }
 #undef DWCONV3D_MMA
 #else
-  __trap();  // the planner knows which architecture's code runs
+  __trap();
 #endif
 }
 

@@ -10,21 +10,36 @@ namespace {
 // Compiled like every other kernel, so the driver picks the same architecture's code for it.
 __global__ void probe() {}
 
+// Any other failure, such as a lack of memory, may pass, and is thrown.
+cudaError_t load(cudaFuncAttributes& code) {
+  const cudaError_t status = cudaFuncGetAttributes(&code, reinterpret_cast<const void*>(probe));
+  constexpr std::array kLasting{cudaErrorNoKernelImageForDevice,
+                                cudaErrorInvalidDeviceFunction,
+                                cudaErrorInvalidKernelImage,
+                                cudaErrorUnsupportedPtxVersion,
+                                cudaErrorInvalidPtx,
+                                cudaErrorJitCompilerNotFound,
+                                cudaErrorJitCompilationDisabled,
+                                cudaErrorInsufficientDriver,
+                                cudaErrorCallRequiresNewerDriver};
+  if (std::find(kLasting.begin(), kLasting.end(), status) == kLasting.end()) {
+    check(status, "loading the CUDA kernels");
+  } else {
+    cudaGetLastError();
+  }
+  return status;
+}
+
 }  // namespace
+
+int load_status() {
+  cudaFuncAttributes code{};
+  return load(code);
+}
 
 std::optional<Device> query_current_device(int index) {
   cudaFuncAttributes code{};
-  const cudaError_t status = cudaFuncGetAttributes(&code, reinterpret_cast<const void*>(probe));
-  constexpr std::array kNoUsableCode{
-      cudaErrorNoKernelImageForDevice, cudaErrorInvalidDeviceFunction,
-      cudaErrorUnsupportedPtxVersion,  cudaErrorInvalidPtx,
-      cudaErrorJitCompilerNotFound,    cudaErrorJitCompilationDisabled,
-      cudaErrorInsufficientDriver};
-  if (std::find(kNoUsableCode.begin(), kNoUsableCode.end(), status) != kNoUsableCode.end()) {
-    cudaGetLastError();
-    return std::nullopt;
-  }
-  check(status, "loading the CUDA kernels");
+  if (load(code) != cudaSuccess) return std::nullopt;
 
   const auto attribute = [&](cudaDeviceAttr which) {
     int value = 0;

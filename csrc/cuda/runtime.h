@@ -8,7 +8,10 @@
 
 namespace dwconv3d::cuda {
 
-// Nothing if this build has no code that the device can run.
+// The cudaError_t that keeps this build's code off the device for good, or 0.
+int load_status();
+
+// Nothing unless load_status() is 0.
 std::optional<Device> query_current_device(int index);
 
 std::vector<int> built_architectures();

@@ -18,9 +18,9 @@ CORNER = 6
 
 # name: (layer, families of the forward pass, blocks to run)
 LAYERS = {
-    "k3": (case((1, 32, 416, 416, 416), 3), {"rows", "lanes"}, 4),
-    "k3-over-2^31-bytes": (case((1, 32, 336, 320, 320), 3), {"rows", "lanes"}, 4),
-    "k3-many-samples": (case((70_000, 16, 8, 16, 16), 3), {"rows", "lanes"}, 4),
+    "k3": (case((1, 32, 416, 416, 416), 3), {"march"}, 4),
+    "k3-over-2^31-bytes": (case((1, 32, 336, 320, 320), 3), {"march"}, 4),
+    "k3-many-samples": (case((70_000, 16, 8, 16, 16), 3), {"march"}, 4),
     "flat": (case((6000, 512, 16, 7, 7), 3), {"flat"}, 4),
     "wide": (case((8200, 1, 64, 64, 64), (1, 9, 9)), {"wide"}, 4),
 }

@@ -9,8 +9,6 @@ from pathlib import Path
 import pytest
 
 from benchmarks import machine_code
-from benchmarks.catalog import parse_layer
-from tests.cuda.layers import TUNED_DTYPES
 from tests.emulator import library
 from tests.emulator.build import ROOT
 
@@ -34,51 +32,89 @@ def test_no_kernel_uses_local_memory_and_the_emulator_has_them_all(module):
     assert {name for name in names.values() if "<" in name} == library.compiled_kernels()
 
 
-def test_aligned_main_loops_are_mostly_ffma(module):
-    targets = {}
-    for text, share in (
-        ("1x32x32x64x64 k3", 0.7),
-        ("2x32x32x56x56 k3", 0.7),
-        ("2x32x32x32x32 k5x3x3", 0.7),
-        ("2x32x32x32x32 k5", 0.8),
-        ("2x32x32x32x32 k7", 0.8),
-    ):
-        layer = parse_layer(text)
-        for dtype in TUNED_DTYPES:
-            for last in (False, True):
-                for mask in (None, (True, True, False)):
-                    for launch in library.count(library.call_fields(layer, dtype, last, mask), 1):
-                        targets[launch["kernel"]] = share
-    loops = machine_code.main_loops(module, 90, targets)
-    shares = {symbol: loops[symbol]["FFMA"] / loops[symbol].total() for symbol in targets}
-    assert {symbol: share for symbol, share in shares.items() if share < targets[symbol]} == {}
+@pytest.fixture(scope="module")
+def march_loops(module):
+    symbols = list(machine_code.resources(module, 90))
+    names = dict(zip(symbols, library.kernel_names(symbols), strict=True))
+    march = [symbol for symbol in symbols if names[symbol].startswith("march")]
+    loops = machine_code.main_loops(module, 90, march)
+    assert all(loops[symbol]["FFMA"] + loops[symbol]["HMMA"] > 0 for symbol in march)
+    return {names[symbol]: loops[symbol] for symbol in march}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "architecture",
-    [
-        *(a for a in library.ARCHITECTURES if a not in (90, 120)),
-        pytest.param(
-            120,
-            marks=pytest.mark.xfail(
-                raises=AssertionError, reason="the k7 dw kernel for NCDHW float32 spills 28 bytes"
-            ),
-        ),
-    ],
-)
-def test_every_architecture_compiles_without_local_memory(architecture, tmp_path):
-    if not shutil.which("nvcc"):
-        pytest.skip("needs nvcc")
+def test_main_loops_stay_small_for_the_instruction_caches(march_loops):
+    sizes = {
+        name: loop.total() * machine_code.INSTRUCTION_BYTES for name, loop in march_loops.items()
+    }
+    assert {name: size for name, size in sizes.items() if size > 37 * 1024} == {}
 
+
+def test_a_tick_spends_little_beyond_its_products_and_its_cells(march_loops):
+    """What is left are copies, branches and moves, which the compiler is prone to multiply."""
+
+    def overhead(loop):
+        cells = ("LDS", "LDSM", "STS", "PRMT", "HADD2", "F2FP", "LOP3", "FADD")
+        return loop.total() - sum(loop[opcode] for opcode in ("FFMA", "HMMA", *cells))
+
+    spent = {name: overhead(loop) for name, loop in march_loops.items()}
+    assert {name: count for name, count in spent.items() if count > 250} == {}
+
+
+def test_a_main_loop_is_its_busiest_path():
+    lines = [
+        "MOV R0, RZ",
+        "@P0 BRA 0x40",  # the loop starts here; either an unrolled copy
+        "LDGSTS [R0], [R2]",
+        "BRA 0x70",
+        "LDGSTS [R0], [R2]",  # or a loop of them
+        "LDGSTS [R0], [R2]",
+        "@P1 BRA 0x40",
+        "@P2 BRA 0xa0",  # either an active tap
+        "FFMA R1, R1, R1, R1",
+        "BRA 0xb0",
+        "FADD R1, R1, R1",  # or an idle one
+        "@P3 BRA 0x10",
+        "EXIT",
+    ]
+    code = "\n".join(f"/*{16 * i:04x}*/ {line} ;" for i, line in enumerate(lines))
+    assert machine_code.main_loop(code) == {"BRA": 5, "LDGSTS": 1, "FFMA": 1}
+
+
+def spilling_kernels(architecture, folder):
     def spilling(source):
-        cubin = tmp_path / f"{source.stem}.cubin"
-        flags = ["-std=c++20", "-O3", "-cubin", f"-arch=sm_{architecture}", f"-I{ROOT / 'csrc'}"]
-        subprocess.run(["nvcc", *flags, source, "-o", cubin], check=True)
+        cubin = folder / f"{source.stem}.cubin"
+        flags = ["-std=c++20", "-O3", "--expt-relaxed-constexpr", f"-I{ROOT / 'csrc'}", "-cubin"]
+        subprocess.run(
+            ["nvcc", *flags, f"-arch=sm_{architecture}", source, "-o", cubin], check=True
+        )
         resources = machine_code.resources(cubin, architecture)
         assert resources
         return [symbol for symbol, used in resources.items() if used.local_bytes]
 
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        found = pool.map(spilling, sorted(ROOT.glob("csrc/cuda/instances/*.cu")))
-    assert library.kernel_names([symbol for symbols in found for symbol in symbols]) == []
+        found = pool.map(spilling, sorted(ROOT.glob("csrc/cuda/**/*.cu")))
+    return library.kernel_names([symbol for symbols in found for symbol in symbols])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [a for a in library.ARCHITECTURES if a not in (70, 90)])
+def test_every_architecture_compiles_without_local_memory(architecture, tmp_path):
+    if not shutil.which("nvcc"):
+        pytest.skip("needs nvcc")
+    assert spilling_kernels(architecture, tmp_path) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [70, 80])
+def test_the_oldest_toolkit_compiles_every_kernel(architecture, tmp_path):
+    if not shutil.which("micromamba"):
+        pytest.skip("needs micromamba, to fetch CUDA 12.0 from conda-forge")
+    home = tmp_path / "toolkit"
+    parts = [f"cuda-{part}=12.0" for part in ("nvcc-tools", "nvcc-impl", "cudart-dev", "cccl")]
+    subprocess.run(["micromamba", "create", "-qyp", home, "-c", "conda-forge", *parts], check=True)
+    (headers,) = home.glob("targets/*/include")
+    for source in sorted(ROOT.glob("csrc/cuda/**/*.cu")):
+        flags = ["-std=c++20", "--expt-relaxed-constexpr", f"-I{ROOT / 'csrc'}", f"-I{headers}"]
+        command = [home / "bin/nvcc", *flags, f"-arch=sm_{architecture}", "-c", source]
+        done = subprocess.run([*command, "-o", tmp_path / "a.o"], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import subprocess
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 from benchmarks.catalog import PASSES, load_layers, parse_layer
 from tests.cuda.layers import TUNED_DTYPES
 from tests.emulator import library
+from tests.emulator.build import built
 
 LAYERS = load_layers()
 # Kinds of layer that the list lacks.
@@ -100,3 +102,9 @@ def test_absurd_geometry_is_planned_at_once_and_within_the_grid_limit(channels_l
             fields = library.call_fields(layer, torch.float16, channels_last, layer.mask(name))
             for plan in library.plans(fields):
                 assert all(1 <= launch["blocks"] < 2**31 for launch in plan["launches"])
+
+
+@pytest.mark.parametrize("part", ["dividers", "cache"])
+def test_small_parts_at_their_limits(part):
+    done = subprocess.run([built("units"), part], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -45,7 +45,7 @@ def check(sanitizer, calls):
     return {launch.split()[0] for plan in plans for launch in plan.split(" + ")}
 
 
-FAMILIES = {"rows", "lanes", "mma", "wide", "flat", "pointwise", "direct"}
+FAMILIES = {"march", "mma", "wide", "flat", "pointwise", "direct"}
 
 
 @pytest.mark.parametrize(

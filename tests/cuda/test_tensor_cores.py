@@ -64,7 +64,7 @@ def test_they_never_run_elsewhere(monkeypatch):
     assert "mma" not in families(LARGE, torch.float32)
     assert "mma" not in families(LARGE, torch.float16, gpu=library.Gpu(75))
     assert "mma" not in families(parse_layer("2x64x64x64x64 k5 s2"), torch.float16)
-    monkeypatch.delenv("DWCONV3D_TENSOR_CORES")
+    monkeypatch.setenv("DWCONV3D_TENSOR_CORES", "0")
     assert "mma" not in families(LARGE, torch.float16)
 
 

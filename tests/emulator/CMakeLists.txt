@@ -1,7 +1,7 @@
 # The shipped CUDA kernels, planner and launch code, compiled for the host three times over.
 file(GLOB kernels CONFIGURE_DEPENDS ${CSRC}/cuda/instances/*.cu)
-file(GLOB planner CONFIGURE_DEPENDS ${CSRC}/cuda/plan/*.cpp)
-list(APPEND planner ${CSRC}/cuda/backend.cpp ${CSRC}/core/validate.cpp call.cpp)
+file(GLOB_RECURSE planner CONFIGURE_DEPENDS ${CSRC}/cuda/*.cpp)
+list(APPEND planner ${CSRC}/core/validate.cpp call.cpp)
 set(machine fiber.cpp machine.cpp observer.cpp tensor_core.cpp)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 
@@ -30,6 +30,9 @@ emulator_objects(machine "${machine};library.cpp" -O2)
 add_library(emulator SHARED)
 target_link_libraries(emulator PRIVATE planner kernels machine ${CMAKE_DL_LIBS})
 target_link_options(emulator PRIVATE LINKER:-Bsymbolic)
+
+add_executable(units units.cpp)
+target_link_libraries(units PRIVATE emulator_settings)
 
 # Builds sanitized_NAME and planted_NAME from the objects NAME_machine and NAME_kernels.
 function(sanitized_programs name planner_objects)

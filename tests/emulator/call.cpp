@@ -1,13 +1,48 @@
 #include "call.h"
 
+#include <cstring>
+#include <map>
+#include <utility>
 #include <vector>
 
+#include "core/error.h"
 #include "core/validate.h"
+#include "cuda/probe.h"
 #include "machine.h"
 
 namespace emulator {
 
 using namespace dwconv3d;
+
+namespace {
+
+// Each fault is another GPU.
+cuda::TensorCoreTrust& trust() {
+  static std::map<std::pair<int, MmaFault>, cuda::TensorCoreTrust> known;
+  return known[{settings().device_index, settings().mma_fault}];
+}
+
+// A probe runs whole grids, and waits as a real copy does.
+bool admits_tensor_cores(DType dtype, const cuda::Context& context) {
+  const auto copy = [](void* to, const void* from, int64_t bytes) {
+    require(!settings().capturing, "a capture cannot be waited for");
+    std::memcpy(to, from, bytes);
+  };
+  auto chosen = std::exchange(settings().choose_blocks, nullptr);
+  const bool admitted =
+      trust().admits(dtype, context,
+                     {[] { return settings().capturing; }, copy,
+                      [](const std::string& text) { warnings().push_back(text); }});
+  settings().choose_blocks = std::move(chosen);
+  return admitted;
+}
+
+}  // namespace
+
+std::vector<std::string>& warnings() {
+  static std::vector<std::string> texts;
+  return texts;
+}
 
 cuda::Question read_question(const int64_t* fields) {
   const auto take = [&](int count) {
@@ -23,17 +58,20 @@ cuda::Question read_question(const int64_t* fields) {
   if (const int64_t bits = fields[4]; bits >= 0) {
     question.gradients = {(bits & 1) != 0, (bits & 2) != 0, (bits & 4) != 0};
   }
-  question.tensor_cores = cuda::tensor_cores_enabled();
+  question.tensor_cores = cuda::tensor_core_switch().value_or(!trust().is_refused());
   return question;
 }
 
 void run_call(const cuda::Question& question, void* const* tensors, void* workspace) {
-  std::vector<char> memory;
-  const cuda::Context context{question.device, nullptr, [&](int64_t bytes) -> void* {
-                                if (workspace != nullptr) return workspace;
-                                memory.assign(bytes, '\xff');
-                                return memory.data();
-                              }};
+  std::vector<std::vector<char>> memory;
+  const auto allocate = [&](int64_t bytes) -> void* {
+    return memory.emplace_back(bytes, '\xff').data();
+  };
+  const cuda::Context probing{question.device, nullptr, allocate};
+  const cuda::Context context{
+      question.device, nullptr,
+      [&](int64_t bytes) { return workspace != nullptr ? workspace : allocate(bytes); },
+      [&](DType dtype) { return admits_tensor_cores(dtype, probing); }};
   if (question.gradients) {
     cuda::backward(question.problem,
                    {tensors[0], tensors[1], tensors[2], tensors[3], tensors[4], tensors[5]},

@@ -21,4 +21,7 @@ dwconv3d::cuda::Question read_question(const int64_t* fields);
 void run_call(const dwconv3d::cuda::Question& question, void* const* tensors,
               void* workspace = nullptr);
 
+// What calls have warned of.
+std::vector<std::string>& warnings();
+
 }  // namespace emulator

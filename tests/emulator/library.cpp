@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <iomanip>
 #include <memory>
 #include <random>
 #include <string>
@@ -46,9 +47,8 @@ std::string launch_json(const cuda::Launch& launch) {
   return concat(R"({"text": ")", describe(launch), R"(", "blocks": )", launch.grid.blocks,
                 R"(, "threads": )", launch.grid.threads, R"(, "shared_bytes": )",
                 launch.grid.shared_bytes, R"(, "resident": )", estimate.resident, R"(, "cycles": )",
-                estimate.cycles, R"(, "instructions": )", estimate.instructions,
-                R"(, "useful_share": )", estimate.useful_share, R"(, "bytes_in_flight": )",
-                estimate.bytes_in_flight, "}");
+                estimate.cycles, R"(, "useful_share": )", estimate.useful_share,
+                R"(, "bytes_in_flight": )", estimate.bytes_in_flight, "}");
 }
 
 // Zeros that cost nothing until they are touched.
@@ -90,8 +90,7 @@ std::string count_launch(const cuda::Launch& launch, int64_t sample) {
                 whole(counts.sectors), R"(, "wavefronts": )", whole(counts.wavefronts),
                 R"(, "ideal_wavefronts": )", whole(counts.ideal_wavefronts),
                 R"(, "matrix_wavefronts": )", whole(counts.matrix_wavefronts),
-                R"(, "ideal_matrix_wavefronts": )", whole(counts.ideal_matrix_wavefronts),
-                R"(, "products": )", whole(counts.products), "}");
+                R"(, "ideal_matrix_wavefronts": )", whole(counts.ideal_matrix_wavefronts), "}");
 }
 
 }  // namespace
@@ -99,9 +98,12 @@ std::string count_launch(const cuda::Launch& launch, int64_t sample) {
 extern "C" {
 
 // `sms` 0 keeps the nominal device's count, and `last_blocks` 0 runs whole grids.
-const char* emulator_configure(int architecture, int sms, int forced_plan, int last_blocks) {
+const char* emulator_configure(int architecture, int sms, int forced_plan, int last_blocks,
+                               int index, int mma_fault, int capturing) {
   return answer([&] {
-    Settings& machine = settings() = {cuda::nominal_device(architecture), architecture};
+    Settings& machine =
+        settings() = {cuda::nominal_device(architecture), architecture + 1000 * index,
+                      static_cast<MmaFault>(mma_fault), capturing != 0};
     if (sms > 0) {
       machine.device.bytes_per_cycle = machine.device.bytes_per_cycle * sms / machine.device.sms;
       machine.device.sms = sms;
@@ -133,20 +135,24 @@ const char* emulator_plans(const int64_t* fields, int alignment) {
   });
 }
 
-// Returns the symbols of the kernels that ran. Where only some blocks do, the others' sums are 0.
+// Returns the symbols of the kernels that ran, and any warnings. Where only some blocks run, the
+// others' sums are 0.
 const char* emulator_run(const int64_t* fields, void* const* tensors) {
   return answer([&] {
     launched_kernels().clear();
+    warnings().clear();
     const auto zeros = settings().choose_blocks ? std::make_unique<SparseMemory>() : nullptr;
     run_call(read_question(fields), tensors, zeros ? zeros->data : nullptr);
-    return json_list(launched_kernels(), quoted_symbol);
+    const auto quoted = [](const std::string& text) { return concat(std::quoted(text)); };
+    return concat("[", json_list(launched_kernels(), quoted_symbol), ", ",
+                  json_list(warnings(), quoted), "]");
   });
 }
 
 // For each launch of the chosen plan.
 const char* emulator_count(const int64_t* fields, int sample) {
   return answer([&] {
-    return json_list(cuda::make_plans(read_question(fields)).front().launches,
+    return json_list(cuda::choose_plan(read_question(fields)).launches,
                      [&](const auto& launch) { return count_launch(launch, sample); });
   });
 }

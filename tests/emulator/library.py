@@ -7,12 +7,13 @@ import json
 import re
 import subprocess
 import threading
+import warnings
 
 import torch
 
 from tests.emulator.build import built
 
-ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)
+ARCHITECTURES = (70, 75, 80, 86, 89, 90, 100, 120)
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _LOCK = threading.Lock()
 
@@ -25,6 +26,9 @@ class Gpu:
     sms: int = 0  # 0 keeps the nominal card's
     plan: int = -1  # -1 leaves it to the planner
     last_blocks: int = 0  # 0 runs whole grids
+    index: int = 0  # a new one has not been probed yet
+    mma_fault: int = 0  # MmaFault of machine.h
+    capturing: bool = False
 
 
 H100 = Gpu()
@@ -74,7 +78,10 @@ def plans(fields, gpu=H100, alignment=16):
 
 def run(fields, addresses, gpu=H100):
     """Returns the symbols of the kernels that ran."""
-    return _ask_about(gpu, "run", fields, (ctypes.c_void_p * len(addresses))(*addresses))
+    symbols, texts = _ask_about(gpu, "run", fields, (ctypes.c_void_p * len(addresses))(*addresses))
+    for text in texts:
+        warnings.warn(text, stacklevel=2)
+    return symbols
 
 
 def count(fields, blocks, gpu=H100):

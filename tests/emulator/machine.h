@@ -17,9 +17,14 @@ namespace emulator {
 
 using dwconv3d::cuda::kWarp;
 
+// Planted in the tensor cores, for the probe to find.
+enum class MmaFault : uint8_t { kNone, kSwappedColumns, kCoarseRounding };
+
 struct Settings {
   dwconv3d::cuda::Device device = dwconv3d::cuda::nominal_device(90);
   int device_index = 0;
+  MmaFault mma_fault = MmaFault::kNone;
+  bool capturing = false;  // a graph
   // The blocks of a grid that run; all of them if empty.
   std::function<std::vector<int64_t>(int64_t blocks)> choose_blocks;
 };

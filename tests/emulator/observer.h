@@ -25,7 +25,6 @@ struct Counts {
   int64_t ideal_wavefronts = 0;   // without bank conflicts
   int64_t matrix_wavefronts = 0;  // those of ldmatrix alone
   int64_t ideal_matrix_wavefronts = 0;
-  int64_t products = 0;  // mma instructions
 };
 
 class Observer {

@@ -7,7 +7,6 @@
 
 #include "fragments.h"
 #include "machine.h"
-#include "observer.h"
 
 namespace emulator {
 namespace {
@@ -22,7 +21,9 @@ float accumulate(float start, const std::array<double, kBlock>& products) {
   }
   if (largest == 0 || !std::isfinite(sum)) return static_cast<float>(sum);
   const auto power = std::bit_cast<double>(std::bit_cast<uint64_t>(largest) >> 52 << 52);
-  const double unit = power * 0x1p-24, per_unit = 1 / unit;
+  const double unit =
+      power * (settings().mma_fault == MmaFault::kCoarseRounding ? 0x1p-22 : 0x1p-24);
+  const double per_unit = 1 / unit;
   sum = std::trunc(start * per_unit);
   for (const double product : products) sum += std::trunc(product * per_unit);
   // Dropping the 29 bits that a float lacks rounds towards zero.
@@ -39,7 +40,6 @@ void multiply_fragments(float (*widen)(uint32_t), float (&c)[4], const LaneWords
   const WarpWords& warp = exchange(Collective::kMultiplyMatrices, operands);
   if (gathered_at != exchanges_so_far()) {
     gathered_at = exchanges_so_far();
-    ++observer().counts.products;
     for (int lane = 0; lane < kWarp; ++lane) {
       for (int i = 0; i < 12; ++i) {
         const float value = widen(warp[lane][i / 2] >> 16 * (i % 2) & 0xffff);
@@ -50,7 +50,8 @@ void multiply_fragments(float (*widen)(uint32_t), float (&c)[4], const LaneWords
   }
 
   for (int i = 0; i < 4; ++i) {
-    const Element at = c_element(running.thread % kWarp, i);
+    const bool swapped = settings().mma_fault == MmaFault::kSwappedColumns;
+    const Element at = c_element(running.thread % kWarp, swapped ? i ^ 1 : i);
     for (int first = 0; first < 16; first += kBlock) {
       std::array<double, kBlock> products{};
       for (int k = 0; k < kBlock; ++k) {

@@ -51,15 +51,42 @@ def test_a_cpu_only_build_has_a_reason(tmp_path, monkeypatch):
     assert "without CUDA" in setup.find_toolkit()
 
 
-def test_architectures_come_from_the_variable_then_the_gpus_then_a_default(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    assert setup.choose_architectures() == "the visible GPUs"
+def see_gpus(monkeypatch, *capabilities):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(capabilities))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", capabilities.__getitem__)
+
+
+def test_architectures_come_from_the_variable_then_the_gpus_then_a_default(monkeypatch, tmp_path):
+    toolkit = setup.Toolkit(tmp_path, "13.0")
+    see_gpus(monkeypatch, (9, 0), (8, 6), (9, 0))
+    assert setup.choose_architectures(toolkit) == "8.6;9.0, the visible GPUs"
     assert "TORCH_CUDA_ARCH_LIST" not in os.environ
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert "TORCH_CUDA_ARCH_LIST=" in setup.choose_architectures()
-    assert os.environ["TORCH_CUDA_ARCH_LIST"] == "8.0+PTX"
+    see_gpus(monkeypatch)
+    assert "TORCH_CUDA_ARCH_LIST=" in setup.choose_architectures(toolkit)
+    assert os.environ["TORCH_CUDA_ARCH_LIST"] == "8.0;9.0+PTX"
     os.environ["TORCH_CUDA_ARCH_LIST"] = "7.5"
-    assert setup.choose_architectures().startswith("7.5,")
+    assert setup.choose_architectures(toolkit).startswith("7.5,")
+
+
+@pytest.mark.parametrize(
+    ("version", "kept"), [("12.0", "7.0;7.5;10.0+PTX"), ("13.0", "7.5;10.0+PTX")]
+)
+def test_architectures_that_are_too_old_are_left_out(tmp_path, capsys, version, kept):
+    os.environ["TORCH_CUDA_ARCH_LIST"] = "6.1 7.0;7.5 10.0+PTX"
+    setup.choose_architectures(setup.Toolkit(tmp_path, version))
+    assert os.environ["TORCH_CUDA_ARCH_LIST"] == kept
+    assert "leaving out 6.1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("release", "words"), [("13.0", "is too old"), ("11.8", "12.0 or newer")])
+def test_an_old_gpu_or_toolkit_still_gets_the_cpu_module(monkeypatch, tmp_path, release, words):
+    see_gpus(monkeypatch, (7, 0))
+    os.environ["CUDA_HOME"] = str(stand_in_nvcc(tmp_path, release).parents[1])
+    toolkit, message = setup.plan_build()
+    assert toolkit is None
+    assert "CPU-only" in message
+    assert words in message
 
 
 @pytest.mark.parametrize(("gibibytes", "jobs"), [(1, 1), (9, 4), (1024, 64)])

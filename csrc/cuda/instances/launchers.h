@@ -14,7 +14,8 @@ struct Call {
 
 // `instance` counts into specs::kList, kDirectSpecs or kPointwiseWidths.
 
-template <typename T, int kLanes>
+// In two halves, which compile side by side.
+template <typename T, bool kSums>
 void launch_march(int instance, const MarchParams& params, const Call& call);
 
 template <typename T>

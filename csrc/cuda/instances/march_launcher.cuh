@@ -1,18 +1,19 @@
 #pragma once
 
 #include "cuda/instances/launch.cuh"
-#include "cuda/kernels/march.cuh"
+#include "cuda/kernels/march/march.cuh"
 
 namespace dwconv3d::cuda {
 
-template <typename T, int kLanes>
+template <typename T, bool kSums>
 void launch_march(int instance, const MarchParams& params, const Call& call) {
   with_index<kSpecCount>(instance, [&](auto index) {
     constexpr int kIndex = decltype(index)::value;
-    if constexpr (is_compiled(specs::kList[kIndex], kBytesOf<T>, kLanes)) {
-      launch(march<kIndex, kLanes, T>, call, params, call.buffers);
+    constexpr Spec kSpec = specs::kList[kIndex];
+    if constexpr (kSpec.has_sums() == kSums && is_compiled(kSpec, kBytesOf<T>)) {
+      launch(march<kIndex, T>, call, params, call.buffers);
     } else {
-      fail("march instance ", kIndex, " is not compiled for this dtype and layout");
+      fail("march instance ", kIndex, " is not compiled for this dtype");
     }
   });
 }

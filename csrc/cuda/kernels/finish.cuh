@@ -1,6 +1,7 @@
 // Adds the slots of partial sums in float64, in a fixed order, and rounds once to dw and db.
 //
-// A block owns kFinishColumns neighbouring gradients; its warps share out the slots.
+// A block owns some neighbouring gradients, and its threads share out the slots: the more slots,
+// the fewer gradients.
 #pragma once
 
 #include "cuda/kernels/numbers.cuh"
@@ -23,29 +24,36 @@ DWCONV3D_KERNEL(64)
 finish(DWCONV3D_PARAM FinishParams p, const void* weight_sums, const void* bias_sums,
        void* grad_weight, void* grad_bias) {
   // The weight's blocks come first.
-  const int weights = p.weight_slots > 0 ? p.filters * p.kernel[0] * p.kernel[1] * p.kernel[2] : 0;
-  const int weight_blocks = ceil_div(weights, kFinishColumns);
-  const bool for_bias = block_index() >= weight_blocks;
-  const int count = for_bias ? p.filters : weights;
-  const int slots = for_bias ? p.bias_slots : p.weight_slots;
-  const int index = (block_index() - (for_bias ? weight_blocks : 0)) * kFinishColumns +
-                    thread_index() % kFinishColumns;
-  const int rank = thread_index() / kFinishColumns, ranks = thread_count() / kFinishColumns;
+  const bool for_bias = block_index() >= p.weight.blocks;
+  const FinishPart part = for_bias ? p.bias : p.weight;
+  const int count = part.count, columns = 1 << part.column_bits;
+  const int index = (block_index() - (for_bias ? p.weight.blocks : 0)) * columns +
+                    (thread_index() & (columns - 1));
+  const int rank = thread_index() >> part.column_bits, ranks = thread_count() >> part.column_bits;
+  const int slots =
+      index < count && (for_bias || !p.cropped || slots_hold(p, index)) ? part.slots : 0;
 
   double sum = 0;
-  if (index < count && (for_bias || slots_hold(p, index))) {
-#pragma unroll 4
-    for (int slot = rank; slot < slots; slot += ranks) {
-      sum += load_value<Sum<T>>(for_bias ? bias_sums : weight_sums,
-                                static_cast<int64_t>(slot) * count + index);
+#pragma unroll 1
+  for (int slot = rank; slot < slots;) {
+    Sum<T> terms[kFinishBatch];
+#pragma unroll
+    for (int i = 0; i < kFinishBatch; ++i, slot += ranks) {
+      terms[i] = load_value<Sum<T>>(for_bias ? bias_sums : weight_sums,
+                                    static_cast<int64_t>(slot) * count + index, slot < slots);
     }
+#pragma unroll
+    for (const Sum<T> term : terms) sum += term;
   }
-  shared_store(thread_index() * 8, as_words(sum));
-  barrier();
+
+  // The upper half of the ranks hands its sums to the lower, until one is left.
+#pragma unroll 1
+  for (int half = ranks / 2; half > 0; half /= 2) {
+    shared_store(thread_index() * 8, as_words(sum), rank >= half && rank < 2 * half);
+    barrier();
+    sum += as_double(shared_load<8>((thread_index() + half * columns) * 8, rank < half));
+  }
   if (rank != 0 || index >= count) return;
-  for (int other = 1; other < ranks; ++other) {
-    sum += as_double(shared_load<8>((thread_index() + other * kFinishColumns) * 8));
-  }
 
   void* const gradient = for_bias ? grad_bias : grad_weight;
   if constexpr (kBytesOf<T> == 2) {

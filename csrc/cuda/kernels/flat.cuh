@@ -144,17 +144,20 @@ flat(DWCONV3D_PARAM FlatParams p, DWCONV3D_PARAM Buffers buffers) {
   }
 
   if constexpr (kSums) {
-    const Crew crew{filters, depth, depth, 1};
-    const int64_t first = static_cast<int64_t>(slot) * map.filters + first_filter;
+    const int row = (filter - first_filter) * p.reduction.filter_pitch + z;
     barrier();
 #pragma unroll
-    for (int tap = 0; tap < 27; ++tap) stage_term(tap, plane, sums[tap / 9][tap % 9]);
-    reduce_terms(27, crew,
-                 {static_cast<float*>(buffers.weight_sums) + first * 27 + map.order.origin, 27, 1,
-                  map.order.stride[2], 0, false});
-    if (buffers.bias_sums == nullptr) return;
-    stage_term(0, plane, bias_sum);
-    reduce_terms(1, crew, {static_cast<float*>(buffers.bias_sums) + first, 1, 1, 0, 0, false});
+    for (int tap = 0; tap < 27; ++tap) stage_term<28>(row, tap, sums[tap / 9][tap % 9], busy);
+    stage_term<28>(row, 27, bias_sum, busy);
+    void* const weight_sums = slot_of(buffers.weight_sums, slot, map.filters * 27);
+    void* const bias_sums = slot_of(buffers.bias_sums, slot, map.filters);
+    reduce_terms<28>(p.reduction, filters, bias_sums != nullptr ? 28 : 27,
+                     [&](int own, int value, float sum, bool wanted) {
+                       const int owner = wanted ? first_filter + own : 0;
+                       store_sum<T>(
+                           p.reduction, map.float_parameters, value == 27 ? bias_sums : weight_sums,
+                           value == 27 ? owner : map.order.at(owner, 0, 0, value), sum, wanted);
+                     });
   }
 }
 

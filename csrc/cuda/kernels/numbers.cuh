@@ -23,6 +23,10 @@ DWCONV3D_INLINE constexpr I larger(I a, I b) {
   return a < b ? b : a;
 }
 
+DWCONV3D_INLINE bool within(int index, int size) {
+  return static_cast<unsigned>(index) < static_cast<unsigned>(size);
+}
+
 // A sum of any number of terms, with Kahan's compensation.
 template <typename Real>
 struct LongSum {
@@ -86,29 +90,45 @@ DWCONV3D_INLINE void store_value(void* tensor, int64_t index, Sum<T> value, bool
   global_store(static_cast<T*>(tensor) + index, to_bits<T, 1>(&value), wanted);
 }
 
+// A weight or bias on its way from memory. Nothing waits for the load before value() is called.
+template <typename T>
+struct PendingParameter {
+  Bits<sizeof(Sum<T>)> bits{};
+
+  DWCONV3D_INLINE void load(const void* tensor, int index, bool stored_as_float, bool wanted) {
+    if constexpr (kBytesOf<T> == 2) {
+      const char* const from =
+          step_address(static_cast<const char*>(tensor), index, stored_as_float ? 4 : 2);
+      if (wanted && stored_as_float) bits = global_load<4>(from);
+      if (wanted && !stored_as_float) bits.word[0] = global_load<2>(from).word[0];
+    } else {
+      bits = global_load<kBytesOf<T>>(static_cast<const T*>(tensor) + index, wanted);
+    }
+  }
+
+  // As T holds it; zero if it was not wanted.
+  DWCONV3D_INLINE Sum<T> value(bool stored_as_float) const {
+    if constexpr (kBytesOf<T> == 2) {
+      const uint32_t word = opaque(bits.word[0]);
+      return unpack<T>(stored_as_float ? pack<T>(as_float(word), 0.0F) : word, 0);
+    } else {
+      return element<T>(bits, 0);
+    }
+  }
+};
+
 // The first `count` of the weights or biases at index, index + step, ..., as T holds them. The rest
 // are zeros, and so are all if there is no such tensor.
 template <typename T, int kCount>
 DWCONV3D_INLINE void load_parameters(const void* tensor, int index, int step, int count,
                                      bool stored_as_float, Sum<T> (&values)[kCount]) {
-  if constexpr (kBytesOf<T> == 2) {
-    if (stored_as_float) {
-      load_parameters<float>(tensor, index, step, count, false, values);
+  PendingParameter<T> pending[kCount];
 #pragma unroll
-      for (float& value : values) value = unpack<T>(pack<T>(value, 0.0F), 0);
-      return;
-    }
-  }
-  Bits<kBytesOf<T>> bits[kCount] = {};
-  if (tensor != nullptr) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      bits[i] =
-          global_load<kBytesOf<T>>(static_cast<const T*>(tensor) + index + i * step, i < count);
-    }
+  for (int i = 0; i < kCount; ++i) {
+    pending[i].load(tensor, index + i * step, stored_as_float, tensor != nullptr && i < count);
   }
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) values[i] = element<T>(bits[i], 0);
+  for (int i = 0; i < kCount; ++i) values[i] = pending[i].value(stored_as_float);
 }
 
 template <typename T>
@@ -125,46 +145,14 @@ DWCONV3D_INLINE void store_float(int offset, float value, bool wanted = true) {
   shared_store<4>(offset, {{as_word(value)}}, wanted);
 }
 
-// Elements in the widest vector that `cells` aligned neighbours allow.
-template <typename T>
-DWCONV3D_INLINE constexpr int vector_cells(int cells) {
-  return smaller(cells, 16 / kBytesOf<T>);
-}
-
-// Reads cells kFirst, kFirst + 1, ... of a row in shared memory whose cell 0 lies at `offset`. With
-// one lane, cells are neighbours and are read as aligned vectors; else they are kLanes apart.
-template <typename T, int kLanes, int kAligned, int kFirst, int kCount>
-DWCONV3D_INLINE void load_cells(int offset, float (&cells)[kCount]) {
-  constexpr int kVector = kLanes == 1 ? vector_cells<T>(kAligned) : 1;
+// Reads neighbouring floats from shared memory, as vectors. The offset is a multiple of 16.
+template <int kCount>
+DWCONV3D_INLINE void load_floats(int offset, float (&values)[kCount]) {
 #pragma unroll
-  for (int start = floor_div(kFirst, kVector) * kVector; start < kFirst + kCount;
-       start += kVector) {
-    const auto bits = shared_load<kVector * kBytesOf<T>>(offset + start * kLanes * kBytesOf<T>);
+  for (int start = 0; start < kCount; start += 4) {
+    const Bits<16> bits = shared_load<16>(offset + start * 4);
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) {
-      const int cell = start + i - kFirst;
-      if (cell >= 0 && cell < kCount) cells[cell] = element<T>(bits, i);
-    }
-  }
-}
-
-template <typename T, int kLanes, int kCount>
-DWCONV3D_INLINE void store_cells(int offset, const float (&cells)[kCount], bool wanted) {
-  constexpr int kPitch = kLanes * kBytesOf<T>;
-  if constexpr (kLanes > 1 && kBytesOf<T> == 2 && kCount % 2 == 0) {
-    // One instruction rounds two values.
-#pragma unroll
-    for (int i = 0; i < kCount; i += 2) {
-      const uint32_t pair = pack<T>(cells[i], cells[i + 1]);
-      shared_store<2>(offset + i * kPitch, {{pair}}, wanted);
-      shared_store<2>(offset + (i + 1) * kPitch, {{pair >> 16}}, wanted);
-    }
-  } else {
-    constexpr int kVector = kLanes == 1 ? vector_cells<T>(kCount) : 1;
-#pragma unroll
-    for (int i = 0; i < kCount; i += kVector) {
-      shared_store(offset + i * kPitch, to_bits<T, kVector>(&cells[i]), wanted);
-    }
+    for (int i = 0; i < smaller(4, kCount - start); ++i) values[start + i] = as_float(bits.word[i]);
   }
 }
 

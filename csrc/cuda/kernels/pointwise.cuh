@@ -17,12 +17,13 @@ class Quads {
  public:
   int channel;
   int first_channel;
+  int rank;
   int slot;
 
   DWCONV3D_INLINE explicit Quads(const PointwiseParams& p)
       : slot(block_index()), p_(p), quads_(ceil_div<int64_t>(p.positions, kQuad)) {
     first_channel = take_digit(slot, ceil_div(p.channels, p.lanes)) * p.lanes;
-    int rank = thread_index();
+    rank = thread_index();
     channel = first_channel + take_digit(rank, p.lanes);
     const int64_t first = static_cast<int64_t>(slot) * p.ranks + rank;
     const int64_t step = static_cast<int64_t>(p.slots) * p.ranks;
@@ -32,18 +33,26 @@ class Quads {
     quad_step_ = step % quads_;
   }
 
-  DWCONV3D_INLINE bool more() const { return sample_ < p_.samples; }
-
-  DWCONV3D_INLINE void next() {
-    sample_ += sample_step_;
-    quad_ += quad_step_;
-    if (quad_ >= quads_) {
-      quad_ -= quads_;
-      ++sample_;
+  // Calls body() at each of the thread's quads. Vectors and elements have a loop each, so that no
+  // branch comes between the loads of a quad.
+  template <typename Body>
+  DWCONV3D_INLINE void for_each(Body body) {
+    const auto walk = [&](bool vectors) {
+      vectors_ = vectors;
+#pragma unroll 1
+      while (sample_ < p_.samples) {
+        body();
+        sample_ += sample_step_;
+        quad_ += quad_step_;
+        if (quad_ >= quads_) quad_ -= quads_, ++sample_;
+      }
+    };
+    if (p_.vectors) {
+      walk(true);
+    } else {
+      walk(false);
     }
   }
-
-  DWCONV3D_INLINE bool has(int i) const { return position(i) < p_.positions; }
 
   // Of a tensor with `width` filters a channel; what does not exist reads as zero.
   template <int kRows>
@@ -69,8 +78,10 @@ class Quads {
   }
 
  private:
+  DWCONV3D_INLINE bool has(int i) const { return position(i) < p_.positions; }
+
   DWCONV3D_INLINE int64_t position(int i) const {
-    return !kChannelsLast && p_.vectors ? quad_ * kQuad + i : quad_ + i * quads_;
+    return !kChannelsLast && vectors_ ? quad_ * kQuad + i : quad_ + i * quads_;
   }
 
   // Calls access(element count, first index, wanted, the cell of its i-th element) for each access.
@@ -83,7 +94,7 @@ class Quads {
                            : (sample_ * filters + filter) * p_.positions + position(i);
     };
     constexpr bool kHasVectors = !kChannelsLast || kRows >= kQuad;
-    const bool vectors = kHasVectors && p_.vectors;
+    const bool vectors = kHasVectors && vectors_;
 #pragma unroll
     for (int j = 0; j < kRows; ++j) {
 #pragma unroll
@@ -102,6 +113,7 @@ class Quads {
   }
 
   const PointwiseParams& p_;
+  bool vectors_ = false;
   int64_t quads_;
   int64_t sample_;
   int64_t quad_;
@@ -128,8 +140,7 @@ pointwise_forward(DWCONV3D_PARAM PointwiseParams p, DWCONV3D_PARAM Buffers buffe
   load_filters<T>(p, buffers.weight, quads.channel, weights);
   load_filters<T>(p, buffers.bias, quads.channel, biases);
 
-#pragma unroll 1
-  for (; quads.more(); quads.next()) {
+  quads.for_each([&] {
     float x[1][kQuad], y[kWidth][kQuad];
     quads.load(buffers.source, 1, x);
 #pragma unroll
@@ -138,7 +149,7 @@ pointwise_forward(DWCONV3D_PARAM PointwiseParams p, DWCONV3D_PARAM Buffers buffe
       for (int i = 0; i < kQuad; ++i) y[j][i] = multiply_add(weights[j], x[0][i], biases[j]);
     }
     quads.store(buffers.result, p.multiplier, y);
-  }
+  });
 }
 
 // The source is dy, the partner x and the result dx. Each gradient is optional.
@@ -149,11 +160,10 @@ pointwise_backward(DWCONV3D_PARAM PointwiseParams p, DWCONV3D_PARAM Buffers buff
   float weights[kWidth], weight_sums[kWidth] = {}, bias_sums[kWidth] = {};
   load_filters<T>(p, buffers.weight, quads.channel, weights);
 
-#pragma unroll 1
-  for (; quads.more(); quads.next()) {
-    float dy[kWidth][kQuad], x[1][kQuad] = {}, dx[1][kQuad] = {};
+  quads.for_each([&] {
+    float dy[kWidth][kQuad], x[1][kQuad], dx[1][kQuad] = {};
     quads.load(buffers.source, p.multiplier, dy);
-    if (buffers.weight_sums != nullptr) quads.load(buffers.partner, 1, x);
+    quads.load(buffers.partner, buffers.weight_sums != nullptr ? 1 : 0, x);
 #pragma unroll
     for (int j = 0; j < kWidth; ++j) {
 #pragma unroll
@@ -163,21 +173,26 @@ pointwise_backward(DWCONV3D_PARAM PointwiseParams p, DWCONV3D_PARAM Buffers buff
         bias_sums[j] += dy[j][i];
       }
     }
-    if (buffers.result != nullptr) quads.store(buffers.result, 1, dx);
-  }
+    quads.store(buffers.result, buffers.result != nullptr ? 1 : 0, dx);
+  });
 
-  const auto reduce = [&](void* sums, const float (&terms)[kWidth]) {
-    if (sums == nullptr) return;
+  // The weights' values come first, then the biases'.
+  if (buffers.weight_sums == nullptr && buffers.bias_sums == nullptr) return;
+  const int row = (quads.channel - quads.first_channel) * p.reduction.filter_pitch + quads.rank;
 #pragma unroll
-    for (int j = 0; j < kWidth; ++j) stage_term(j, thread_index(), terms[j]);
-    const int64_t first =
-        (static_cast<int64_t>(quads.slot) * p.channels + quads.first_channel) * p.multiplier;
-    reduce_terms(p.multiplier,
-                 {smaller(p.lanes, p.channels - quads.first_channel), 1, p.ranks, p.lanes},
-                 {static_cast<float*>(sums) + first, p.multiplier, 1, 1, 0, false});
-  };
-  reduce(buffers.weight_sums, weight_sums);
-  reduce(buffers.bias_sums, bias_sums);
+  for (int j = 0; j < kWidth; ++j) {
+    stage_term<2 * kWidth>(row, j, weight_sums[j], quads.rank < p.ranks);
+    stage_term<2 * kWidth>(row, kWidth + j, bias_sums[j], quads.rank < p.ranks);
+  }
+  reduce_terms<2 * kWidth>(
+      p.reduction, smaller(p.lanes, p.channels - quads.first_channel), 2 * kWidth,
+      [&](int channel, int value, float sum, bool wanted) {
+        void* const sums = value < kWidth ? buffers.weight_sums : buffers.bias_sums;
+        if (!wanted || sums == nullptr || value % kWidth >= p.multiplier) return;
+        store_sum<T>(p.reduction, p.float_parameters,
+                     slot_of(sums, quads.slot, p.channels * p.multiplier),
+                     (quads.first_channel + channel) * p.multiplier + value % kWidth, sum, true);
+      });
 }
 
 }  // namespace dwconv3d::cuda

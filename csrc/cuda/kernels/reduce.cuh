@@ -1,66 +1,71 @@
 // Adds up the sums of a block's threads through shared memory, in a fixed order.
+//
+// The scratch is at the start of shared memory, and has room for kValues terms in each row.
 #pragma once
 
 #include "cuda/kernels/numbers.cuh"
 
 namespace dwconv3d::cuda {
 
-// Who holds the terms: rank r of filter f has column f * filter_step + r * rank_step.
-struct Crew {
-  int filters;
-  int filter_step;
-  int ranks;
-  int rank_step;
-};
-
-// Value v of filter f belongs at
-//   base[f * filter_stride + v / columns * row_stride + v % columns * column_stride].
-struct SumTarget {
-  float* base;
-  int filter_stride;
-  int columns;
-  int row_stride;
-  int column_stride;
-  bool accumulate;
-};
-
-// The scratch is a matrix at the start of shared memory, with a row for each value.
-DWCONV3D_INLINE void stage_term(int value, int column, float term, bool wanted = true) {
-  store_float((value * (thread_count() + 1) + column) * 4, term, wanted);
+template <int kValues>
+DWCONV3D_INLINE void stage_term(int row, int value, float term, bool wanted = true) {
+  store_float(row * scratch_row_bytes(kValues) + value * 4, term, wanted);
 }
 
-// Called by the whole block after stage_term(). The scratch is free again on return.
-DWCONV3D_OUTLINE void reduce_terms(int values, Crew crew, SumTarget target) {
+// Called by the whole block after stage_term(), for the first `values` of each filter. It calls
+// store(filter, value, sum, wanted), where `wanted` holds once for each. A barrier must follow
+// before the scratch is reused.
+template <int kValues, typename Store>
+DWCONV3D_INLINE void reduce_terms(const Reduction& r, int filters, int values, Store store) {
+  constexpr int kRowBytes = scratch_row_bytes(kValues), kTeams = ceil_div(kValues, kTeamValues);
+  const int team = 1 << r.team_bits, member = thread_index() & (team - 1);
   barrier();
-  // Neighbouring threads read neighbouring terms. Where those belong to one filter, a team shares
-  // each sum, as far as threads go round.
-  const int sums = values * crew.filters;
-  const bool teams = crew.rank_step == 1;
-  int team = 1;
-  while (teams && team < kWarp && team < crew.ranks && 2 * team * sums <= thread_count()) team *= 2;
-
 #pragma unroll 1
-  for (int first = 0; first < sums * team; first += thread_count()) {
-    int rest = first + thread_index();
-    const int member = take_digit(rest, team);
-    const bool exists = rest < sums;
-    const int minor = take_digit(rest, teams ? values : crew.filters);
-    const int value = teams ? minor : rest, filter = teams ? rest : minor;
-    const int row = value * (thread_count() + 1) + filter * crew.filter_step;
-    float sum = 0;
-#pragma unroll 4
-    for (int rank = member; exists && rank < crew.ranks; rank += team) {
-      sum += load_float((row + rank * crew.rank_step) * 4);
+  for (int first = 0; first < filters * kTeams; first += thread_count() >> r.team_bits) {
+    // A team has the values lowest, lowest + kTeams, ... of a filter.
+    const unsigned index = first + (thread_index() >> r.team_bits);
+    const int filter = index / kTeams, lowest = index % kTeams;
+    const auto exists = [&](int i) { return filter < filters && lowest + i * kTeams < values; };
+
+    float sums[kTeamValues] = {};
+    int at = (filter * r.filter_pitch + member) * kRowBytes + lowest * 4;
+#pragma unroll 1
+    for (int rank = 0; rank < r.ranks; rank += kRankBatch * team) {
+#pragma unroll
+      for (int j = 0; j < kRankBatch; ++j, at += team * kRowBytes) {
+#pragma unroll
+        for (int i = 0; i < kTeamValues; ++i) {
+          const bool wanted = exists(i) && rank + j * team + member < r.ranks;
+          const Bits<4> term = shared_load_or_any<4>(at + i * kTeams * 4, wanted);
+          if (wanted) sums[i] += as_float(term.word[0]);
+        }
+      }
     }
-    for (int lanes = team / 2; lanes > 0; lanes /= 2) sum += shuffle_xor(sum, lanes);
-    if (exists && member == 0) {
-      const int index = filter * target.filter_stride + value / target.columns * target.row_stride +
-                        value % target.columns * target.column_stride;
-      store_value<float>(target.base, index,
-                         sum + load_value<float>(target.base, index, target.accumulate));
+#pragma unroll 1
+    for (int lanes = team / 2; lanes > 0; lanes /= 2) {
+#pragma unroll
+      for (float& sum : sums) sum += shuffle_xor(sum, lanes);
+    }
+#pragma unroll
+    for (int i = 0; i < kTeamValues; ++i) {
+      store(filter, lowest + i * kTeams, sums[i], exists(i) && member == 0);
     }
   }
-  barrier();
+}
+
+// Stores an element of dw or db: as the gradient itself if the sum is final, and else in a slot.
+template <typename T>
+DWCONV3D_INLINE void store_sum(const Reduction& r, bool float_parameters, void* sums, int index,
+                               float sum, bool wanted) {
+  const bool narrow = kBytesOf<T> == 2 && r.is_final && !float_parameters;
+  char* const to = step_address(static_cast<char*>(sums), index, narrow ? 2 : 4);
+  if constexpr (kBytesOf<T> == 2) global_store(to, to_bits<T, 1>(&sum), wanted && narrow);
+  global_store(to, to_bits<float, 1>(&sum), wanted && !narrow);
+}
+
+// The start of a slot of `count` sums, or null without such sums.
+DWCONV3D_INLINE void* slot_of(void* sums, int slot, int count) {
+  return sums == nullptr ? nullptr : static_cast<float*>(sums) + int64_t{slot} * count;
 }
 
 }  // namespace dwconv3d::cuda

@@ -19,10 +19,9 @@ DWCONV3D_INLINE void apply_factors(const WideParams& p, int window, int factors,
   float weights[kRows][kColumns];
 #pragma unroll
   for (int row = 0; row < kRows + kWideTile - 1; ++row) {
-    if (row < kRows) load_cells<float, 1, 4, 0>(factors + row * p.factor_pitch, weights[row]);
+    if (row < kRows) load_floats(factors + row * p.factor_pitch, weights[row]);
     float cells[kColumns + kWideTile - 1];
-    load_cells<float, 1, 4, 0>(window + row / kWideTile * p.band_pitch + row % kWideTile * p.pitch,
-                               cells);
+    load_floats(window + row / kWideTile * p.band_pitch + row % kWideTile * p.pitch, cells);
 #pragma unroll
     for (int i = 0; i < kWideTile; ++i) {
       if (row - i < 0 || row - i >= kRows) continue;
@@ -109,8 +108,6 @@ struct WideSpan {
 
   DWCONV3D_INLINE int source(int cell) const { return start + cell * step; }
 };
-
-DWCONV3D_INLINE bool within(int index, int size) { return index >= 0 && index < size; }
 
 template <typename T, bool kSums>
 DWCONV3D_KERNEL(kWideRegisters)

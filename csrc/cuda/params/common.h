@@ -58,6 +58,22 @@ struct Buffers {
   void* bias_sums = nullptr;
 };
 
+// How a block adds up its workers' sums. In its scratch, rank r of filter f has the row
+// f * filter_pitch + r. Both pitches are odd, so that a warp's accesses fall in different banks.
+constexpr int kTeamValues = 4;  // that a team of threads adds up together
+constexpr int kRankBatch = 4;   // and the terms of each that a thread loads at a time
+DWCONV3D_HOST_DEVICE constexpr int scratch_row_bytes(int values) { return (values | 1) * 4; }
+
+struct Reduction {
+  int ranks;
+  int filter_pitch;
+  int scratch_bytes;
+  int team_bits;  // a team has 2^team_bits threads
+  int totals;     // where sums wait between a block's items
+  // A block that owns whole filters stores dw and db themselves, in place of a slot.
+  bool is_final;
+};
+
 struct Grid {
   int64_t blocks;
   int threads;

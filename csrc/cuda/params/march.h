@@ -1,113 +1,137 @@
-// The parameters of the march kernel.
+// The parameters of the march kernel. Offsets and strides are in bytes.
 #pragma once
 
 #include "cuda/params/common.h"
+#include "cuda/params/divider.h"
 
 namespace dwconv3d::cuda {
 
-// Chunks that one entry of a copy table stands for. Wide chunks are few, so they go in short
-// sweeps, which spreads them over all of a block's warps.
-DWCONV3D_HOST_DEVICE constexpr int sweep_length(int chunk_bytes) {
-  return chunk_bytes == 16 ? 2 : 4;
-}
-
-// Entries that a thread loads before it stores any, where copies cannot be asynchronous.
-constexpr int kFetchBatch = 4;
-constexpr int kTableEntryBytes = 8;
 constexpr int kTickBytes = 16;
-// Ticks by which copies may run ahead of the workers.
-constexpr int kMaxLookahead = 3;
+constexpr int kWidestChunk = 16;
 
-// One axis of a tile. Cell i of tile t, in phase p of a dilation, is the tensor's element
-//   origin + t * step + p + i * dilation.
-// Cells in [begin, end) are copied, if (i - gap_origin) mod gap_period is below gap_from. The
-// period is a power of two.
+// Every count of threads goes through a SmallDivider.
+static_assert(kMaxThreads <= SmallDivider::kMaxDivisor);
+
+// One axis of a tile. In tile t and phase p, cell i is the tensor's element
+//   origin + t * step + p + i / run * period + i % run,
+// and lies at i / run * run_stride + i % run * stride in shared memory. A run exceeds one cell
+// where a stride beyond the kernel leaves gaps, and the period where phases split a dilation.
 struct TileAxis {
   int origin;
   int step;
-  int size;
-  int begin;
-  int end;
-  int gap_origin;
-  int gap_period;
-  int gap_from;
+  int cells;
+  int size;  // of the tensor
+  SmallDivider run;
+  int period;
+  int run_stride;
+  int stride;
+  int64_t global_stride;
+  bool in_span;          // the axis lies within a span of neighbouring bytes
+  SmallDivider threads;  // or else this many threads copy along it
 };
 
-// How one plane of a tensor lies in shared memory, and how it is copied. Offsets are in bytes.
-// Rows come in bands, one band for each row of workers, so that a skew between bands can keep a
-// warp's accesses in different banks.
+// How workers lie along the rows or columns of a tile.
+struct WorkerAxis {
+  int group_stride;  // from one worker to the next of the same phase
+  int cell_stride;   // between a worker's own cells
+};
+
+// The part of one plane of a tensor that a block keeps in shared memory, and how it is copied.
+//
+// A team of threads copies each span, a chunk a thread at a time. Each thread then moves on along
+// the span or, if `steps_rows`, down the rows. With a `shift_mask`, the tile lies in shared memory
+// at its global address modulo 16, so that 16-byte chunks serve any alignment.
 struct Tile {
-  TileAxis h;
-  TileAxis w;
-  int band_rows;
-  int pitch;
-  int band_pitch;
-  int group_pitch;  // between groups of `lanes` filters
-  int own_offset;   // of the first worker's first own column
-  int stage_bytes;
+  TileAxis channel;
+  TileAxis column;
+  TileAxis row;
+  int sample_stride;
+  int64_t global_sample_stride;
+  uint32_t global_plane_stride;
+  int planes_apart;  // from a sample to the next that the same worker takes
+  Divider share;     // filters for each channel
+  int offset;        // within its pipeline stage
+  int bytes;
+  WorkerAxis worker_rows;
+  WorkerAxis worker_columns;
 
-  int chunk_bytes;    // what one instruction copies
-  int chunk_filters;  // a chunk runs across filters or along a row
-  int chunk_columns;
-  bool sweep_filters;  // a table entry sweeps over filters, or else over bands
-  int sweep_global;
-  int sweep_shared;
-  int table;
-
-  DWCONV3D_HOST_DEVICE int sweep() const { return sweep_length(chunk_bytes); }
-  // Table entries along each axis, for a box of this many filters and rows.
-  DWCONV3D_HOST_DEVICE int filter_entries(int filters) const {
-    return sweep_filters ? ceil_div(filters, sweep()) : filters / chunk_filters;
-  }
-  DWCONV3D_HOST_DEVICE int row_entries(int rows) const {
-    if (sweep_filters) return rows;
-    const int span = sweep() * band_rows;
-    return rows / span * band_rows + (rows % span < band_rows ? rows % span : band_rows);
-  }
+  int chunk_bytes;
+  int shift_mask;
+  bool ragged;     // spans may start or end inside a chunk
+  bool overhangs;  // and so may the whole tensor
+  int64_t tensor_bytes;
+  SmallDivider team;
+  bool steps_rows;
+  Divider step_rows;
+  int steps;
+  uint32_t global_step;
+  int shared_step;
 };
 
-// One coordinate of a worker: its index / step mod count.
-struct Digit {
-  int step;
-  int count;
+// Along H or W. A dilation is split either among a block's workers or into the phases of items.
+struct PlaneSplit {
+  SmallDivider workers;
+  SmallDivider worker_phases;
+  Divider item_phases;
+  Divider tiles;
+};
+
+// Along D. See schedule.cuh.
+struct DepthSplit {
+  Divider tap_chunks;
+  int chunk_taps;
+  Divider parts;
+  int part_planes;
+  int item_samples;    // that a worker takes one after another
+  int worker_samples;  // the same over all items
+  Divider period;      // ticks from one sample to the next
+  Divider stride;
+  Divider input_dilation;
+  Divider dilation;
+  int stride_pattern;  // a bit at every multiple of the stride
+};
+
+// Where the bias gradient comes from.
+struct BiasSum {
+  int tap_chunk;    // -1 for none
+  int source_taps;  // a source plane joins when it meets one of these depth taps; 0 for the partner
 };
 
 // A block owns a group of filters and a chunk of depth taps, and works through the items
-// slot, slot + slots, ... An item is one tile of the plane, in one phase of each dilation, over a
-// run of planes in a run of samples.
+// slot, slot + slots, ... An item is one tile of the plane, over a part of the depth, in some
+// samples.
 struct MarchParams {
   Correlation map;
   Tile source;
-  Tile result;  // and the partner's
-  int lanes;
-  int element_bytes;
+  Tile result;  // and the partner
 
-  int workers;
-  Digit filter;
-  Digit row;
-  Digit column;
+  // A worker's index has these digits, lowest first: inner filter, column, row, outer filter,
+  // sample.
+  SmallDivider inner_filters;
+  PlaneSplit w;
+  PlaneSplit h;
+  SmallDivider outer_filters;
+  int samples;
+  int filters;
 
-  int groups;
-  int tap_chunks;
-  int chunk_taps;
+  DepthSplit depth;
+  Divider groups;
   int slots;
   int items;
-  int tiles[2];
-  int depth_parts;
-  int item_planes;
-  int item_samples;
+  BiasSum bias;
+  Reduction reduction;
+  bool unrolled_copies;  // the spec's chunks and steps serve
+  int band_shift;        // tensor cores: the window's column that meets tap 0 of result 0
 
-  int first_slot;  // of the rolling planes, the one that depth tap 0 uses
-  int bias_tap;    // a source plane joins the bias gradient at this tap or the `down` - 1 next
-  int band_shift;  // tensor cores: the window's column that meets tap 0 of result 0
-
-  // The map of shared memory. It starts with a ring of lookahead + 1 inputs, each a source stage
-  // and a partner stage; two result stages follow.
+  // Shared memory starts with a ring of lookahead + 1 input stages. Each holds `zero_bytes` that
+  // start as zeros, a source tile and a partner tile. Two result stages follow.
   int lookahead;
+  int zero_bytes;
   int input_bytes;
   int results;
-  int ticks;
+  int partner_offset;  // of the partner's stage within an input stage
   int weights;
+  int ticks;
 };
 
 }  // namespace dwconv3d::cuda

@@ -68,12 +68,13 @@ struct FlatParams {
   int slots;
   int stage_bytes;
   int weights;  // their offset in shared memory
+  Reduction reduction;
 };
 
 constexpr int kPointwiseWidths[] = {1, 4, 8};  // the largest multiplier of each instance
 constexpr int kPointwiseWidthCount = sizeof(kPointwiseWidths) / sizeof(int);
 constexpr int kQuad = 4;  // positions that a thread takes at a time
-constexpr int pointwise_registers(int width) { return width > 4 ? 128 : width > 1 ? 80 : 64; }
+constexpr int pointwise_registers(int width) { return width > 4 ? 168 : width > 1 ? 80 : 64; }
 
 // The narrow tensor has `channels`, the wide one `multiplier` times as many. Channels-last tensors
 // count as one long sample.
@@ -85,19 +86,28 @@ struct PointwiseParams {
   int lanes;  // channels in a block
   int ranks;  // threads on each of them
   int slots;
+  Reduction reduction;
   bool vectors;
   bool float_parameters;
 };
 
-constexpr int kFinishColumns = 32;
+constexpr int kFinishBatch = 8;  // slots that a thread loads at a time
+
+// dw or db.
+struct FinishPart {
+  int count;
+  int slots;
+  int column_bits;  // a block has 2^column_bits of its elements
+  int blocks;
+};
 
 struct FinishParams {
-  int filters;
   int kernel[3];
   int first[3];  // the taps that slots hold; the others only ever meet padding
   int count[3];
-  int weight_slots;
-  int bias_slots;
+  bool cropped;  // there are such others
+  FinishPart weight;
+  FinishPart bias;
   bool float_parameters;
 };
 

@@ -1,87 +1,136 @@
 // The specialisations of the march kernel. The planner picks from this list, and each entry is
-// compiled for every dtype and tile layout that it supports.
+// compiled for every dtype that it supports.
 #pragma once
 
 #include "cuda/params/common.h"
 
 namespace dwconv3d::cuda {
 
-// Channels that lie side by side in a channels-last tile.
-constexpr int kLaneGroup = 16;
-
 // Cells that tensor cores keep for a row of taps: 8 zeros, then the taps padded to 16.
 constexpr int kBandCells = 24;
+// Results in a row of one product.
+constexpr int kStripColumns = 8;
+
+// A tick has a bit for each depth tap, below its other flags.
+constexpr int kMaxDepthTaps = 8;
+constexpr int kMaxLookahead = 3;
+constexpr int kMaxSteps = 8;
 
 // One axis of a plane as a worker (a thread, or a warp on tensor cores) sees it. The worker has
-// `tile` results and owns the source cells from 0 to own(); its window adds a halo to those.
+// `tile` results and owns the source elements from 0 to own(); its window adds a halo to those.
 struct PlaneAxis {
   int taps;
   int stride;
   int input_dilation;
   int tile;
 
-  // The padding at which owned cells and results start together. Any other shifts a whole tile.
-  DWCONV3D_HOST_DEVICE constexpr int lead() const {
-    return input_dilation > 1 ? taps / 2 : (taps - 1) / 2;
-  }
-  DWCONV3D_HOST_DEVICE constexpr int own() const { return tile * stride / input_dilation; }
-  DWCONV3D_HOST_DEVICE constexpr int first() const { return ceil_div(-lead(), input_dilation); }
-  DWCONV3D_HOST_DEVICE constexpr int last() const { return cell(tile - 1, taps - 1); }
-  DWCONV3D_HOST_DEVICE constexpr int window() const { return last() - first() + 1; }
+  // The padding at which owned elements and results start together. Any other shifts a whole tile.
+  constexpr int lead() const { return input_dilation > 1 ? taps / 2 : (taps - 1) / 2; }
+  constexpr int own() const { return tile * stride / input_dilation; }
+  constexpr int first() const { return ceil_div(-lead(), input_dilation); }
+  constexpr int last() const { return element(window() - 1); }
 
-  // Whether `tap` of result i meets a source cell, and which.
-  DWCONV3D_HOST_DEVICE constexpr bool meets(int i, int tap) const {
+  // A window leaves out the elements that a stride beyond the kernel skips.
+  constexpr bool has_gaps() const { return stride > taps; }
+  constexpr int window() const { return cell(tile - 1, taps - 1) + 1; }
+  constexpr int element(int cell) const {
+    return first() + (has_gaps() ? cell / taps * stride + cell % taps : cell);
+  }
+
+  // Whether `tap` of result i meets a cell of the window, and which.
+  constexpr bool meets(int i, int tap) const {
     return floor_mod(i * stride + tap - lead(), input_dilation) == 0;
   }
-  DWCONV3D_HOST_DEVICE constexpr int cell(int i, int tap) const {
-    return floor_div(i * stride + tap - lead(), input_dilation);
+  constexpr int cell(int i, int tap) const {
+    if (has_gaps()) return i * taps + tap;
+    return floor_div(i * stride + tap - lead(), input_dilation) - first();
   }
-  // Whether any tap of result i does; not so when upsampling by more than the kernel.
-  DWCONV3D_HOST_DEVICE constexpr bool reached(int i) const {
+  // Whether any tap of result i does; not so with an input dilation beyond the kernel.
+  constexpr bool reached(int i) const {
     return floor_mod(lead() - i * stride, input_dilation) < taps;
   }
 };
 
-enum class Makes : uint8_t { kResult, kSums, kBoth };
+// The narrowest aligned access that has column `first` and the rest of its vector, as far as `end`.
+// Columns count from the start of a vector.
+struct Access {
+  int start;
+  int count;
+};
+
+constexpr Access vector_access(int first, int end, int vector) {
+  const int last = std::min(first - floor_mod(first, vector) + vector, end) - 1;
+  int count = 1;
+  while (floor_div(first, count) != floor_div(last, count)) count *= 2;
+  return {first - floor_mod(first, count), count};
+}
+
+enum class Outputs : uint8_t { kResult, kSums, kBoth };
 
 enum class Engine : uint8_t {
-  kDense,   // exactly `slots` depth taps, with the weights in registers
-  kMasked,  // up to `slots` depth taps, with the weights in shared memory
-  kTensor,  // as kMasked, on tensor cores; any width of up to w.taps
+  kRegisters,  // FMAs, with the weights in registers
+  kShared,     // FMAs, with the weights in shared memory
+  kTensor,     // tensor cores; any width of up to w.taps
 };
 
 struct Spec {
   Engine engine;
-  Makes makes;
-  int slots;
+  Outputs outputs;
+  int depth_taps;  // the most at a time
   PlaneAxis h;
   PlaneAxis w;
   int registers;  // a cap for the compiler, so that the planner knows the occupancy
+  // A worker's own columns are one aligned vector, in both tensors. Otherwise it goes by elements,
+  // which serves any layout, width and dilation.
+  bool vectors = false;
+  bool half_only = false;  // in float32, another instance does as well
 
-  DWCONV3D_HOST_DEVICE constexpr bool has_result() const { return makes != Makes::kSums; }
-  DWCONV3D_HOST_DEVICE constexpr bool has_sums() const { return makes != Makes::kResult; }
-  // Whether it branches round empty slots. A depth stride, which tends to come with one in the
-  // plane, leaves every other slot empty.
-  DWCONV3D_HOST_DEVICE constexpr bool skips() const {
-    return engine != Engine::kDense || h.stride * w.stride > 1;
+  constexpr bool has_result() const { return outputs != Outputs::kSums; }
+  constexpr bool has_sums() const { return outputs != Outputs::kResult; }
+  constexpr int plane_taps() const { return h.taps * w.taps; }
+  // Whether windows hold every owned element, so that their sum can serve as the bias gradient.
+  constexpr bool sees_own() const {
+    return !h.has_gaps() && !w.has_gaps() && h.last() >= h.own() - 1 && w.last() >= w.own() - 1;
   }
-  DWCONV3D_HOST_DEVICE constexpr bool arithmetic_bound() const {
-    return h.stride * h.input_dilation * w.stride * w.input_dilation == 1 &&
-           slots * h.taps * w.taps >= 27;
+  // Rows of the window that are in registers together. Weights in shared memory have to be read
+  // again for each batch of rows.
+  constexpr int batch_rows() const {
+    if (engine == Engine::kShared && !has_sums()) return h.window();
+    return ceil_div(h.window(), ceil_div(h.window() * w.window(), 45));
   }
-  // Whether windows hold every owned cell, so that their sum can serve as the bias gradient.
-  DWCONV3D_HOST_DEVICE constexpr bool sees_own() const {
-    return h.last() >= h.own() - 1 && w.last() >= w.own() - 1;
+  // Ticks by which copies may run ahead. A long tick covers the latency of memory by itself.
+  constexpr int lookahead() const {
+    if (engine == Engine::kTensor) return kMaxLookahead;
+    const int products = depth_taps * plane_taps() * h.tile * w.tile * (has_result() + has_sums()) /
+                         (h.input_dilation * w.input_dilation * w.stride);
+    return products >= 700 ? 1 : products >= 350 ? 2 : kMaxLookahead;
   }
-  // Whether rows of taps stay a loop, as unrolled they would overflow the instruction cache.
-  DWCONV3D_HOST_DEVICE constexpr bool rolled() const {
-    return h.input_dilation == 1 && slots * h.taps * w.taps * h.tile * w.tile > 2500;
+  // Chunks of a tile that each thread can copy without a loop. They have 16 bytes, but for those of
+  // a source on tensor cores, which starts in its halo.
+  constexpr int source_chunk() const { return engine == Engine::kTensor ? 8 : 16; }
+  constexpr int source_steps(int element_bytes) const {
+    if (engine == Engine::kTensor) return ceil_div(h.window(), 5);
+    const int columns = w.has_gaps() ? w.taps : w.own();
+    return std::min(ceil_div(h.window() * columns * element_bytes, 14), kMaxSteps);
   }
-  // Floats that a stencil keeps for each filter: rows padded to vectors, and an odd count
-  // of vectors in all, so that neighbouring filters fall in different banks.
-  DWCONV3D_HOST_DEVICE constexpr int weight_pitch() const {
-    return (slots * h.taps * ceil_div(w.taps, 4) | 1) * 4;
+  constexpr int result_steps(int element_bytes) const {
+    if (engine == Engine::kTensor) return 1;
+    return std::min(ceil_div(h.tile * w.tile * element_bytes, 16), kMaxSteps);
   }
+  // Floats that a filter's weights take in shared memory: planes padded to vectors, and an odd
+  // count of vectors in all, so that neighbouring filters fall in different banks.
+  constexpr int weight_plane() const { return round_up(plane_taps(), 4); }
+  constexpr int weight_pitch() const { return (depth_taps * weight_plane() / 4 | 1) * 4; }
+  // Rows of weights that a thread loads at a time.
+  constexpr int weight_batch() const {
+    return engine == Engine::kTensor ? 2 : std::min(ceil_div(depth_taps * h.taps, 7), 4);
+  }
+  // Depth taps whose sums a block adds up together, which bounds the scratch.
+  constexpr int reduced_taps() const {
+    if (engine == Engine::kTensor) return depth_taps;
+    return std::clamp(50 / plane_taps(), 1, depth_taps);
+  }
+  constexpr int reduced_values() const { return reduced_taps() * plane_taps() + 1; }
 };
 
 namespace specs {
@@ -90,84 +139,125 @@ constexpr PlaneAxis unit(int taps, int tile) { return {taps, 1, 1, tile}; }
 constexpr PlaneAxis down(int taps, int stride, int tile) { return {taps, stride, 1, tile}; }
 constexpr PlaneAxis up(int taps, int stride, int tile) { return {taps, 1, stride, tile}; }
 
-constexpr Engine kDense = Engine::kDense, kMasked = Engine::kMasked, kTensor = Engine::kTensor;
-constexpr Makes kResult = Makes::kResult, kSums = Makes::kSums, kBoth = Makes::kBoth;
+using enum Engine;
+using enum Outputs;
+constexpr bool kVectors = true, kHalfOnly = true;
 
-// Depth stride, dilation, padding and sizes are run-time values throughout.
+// Depth stride, dilation, padding, sizes and layout are run-time values throughout. A tick has at
+// most 2,000 FMAs, which keeps its code under 37 KB for the instruction caches.
 constexpr Spec kList[] = {
     // 3x3 planes
-    {kDense, kResult, 3, unit(3, 8), unit(3, 4), 168},
-    {kDense, kResult, 3, unit(3, 7), unit(3, 4), 168},
-    {kDense, kBoth, 3, unit(3, 4), unit(3, 4), 255},
-    {kDense, kSums, 3, unit(3, 8), unit(3, 4), 255},
-    {kDense, kResult, 1, unit(3, 4), unit(3, 4), 128},
-    {kDense, kBoth, 1, unit(3, 4), unit(3, 4), 128},
-    {kDense, kResult, 5, unit(3, 4), unit(3, 4), 255},
-    {kDense, kBoth, 5, unit(3, 2), unit(3, 4), 255},
+    {kRegisters, kResult, 3, unit(3, 7), unit(3, 2), 168},
+    {kRegisters, kResult, 3, unit(3, 4), unit(3, 2), 128},
+    {kRegisters, kResult, 3, unit(3, 4), unit(3, 4), 168},
+    {kRegisters, kResult, 3, unit(3, 7), unit(3, 4), 255, kVectors, kHalfOnly},
+    {kRegisters, kResult, 3, unit(3, 8), unit(3, 4), 255, kVectors, kHalfOnly},
+    {kRegisters, kResult, 3, unit(3, 7), unit(3, 2), 168, kVectors},
+    {kRegisters, kResult, 3, unit(3, 8), unit(3, 4), 255, !kVectors, kHalfOnly},
+    {kRegisters, kResult, 3, unit(3, 7), unit(3, 4), 255, !kVectors, kHalfOnly},
+    {kRegisters, kBoth, 3, unit(3, 7), unit(3, 2), 255},
+    {kRegisters, kBoth, 3, unit(3, 4), unit(3, 2), 168},
+    {kRegisters, kBoth, 3, unit(3, 4), unit(3, 4), 255},
+    {kRegisters, kBoth, 3, unit(3, 4), unit(3, 4), 255, kVectors},
+    {kRegisters, kBoth, 3, unit(3, 7), unit(3, 2), 255, kVectors},
+    {kRegisters, kSums, 3, unit(3, 8), unit(3, 2), 168},
+    {kRegisters, kResult, 1, unit(3, 4), unit(3, 4), 128, !kVectors, kHalfOnly},
+    {kRegisters, kResult, 1, unit(3, 7), unit(3, 2), 128},
+    {kRegisters, kBoth, 1, unit(3, 4), unit(3, 4), 168},
+    {kRegisters, kResult, 5, unit(3, 4), unit(3, 2), 168},
+    {kRegisters, kResult, 5, unit(3, 7), unit(3, 2), 255},
+    {kRegisters, kSums, 5, unit(3, 7), unit(3, 2), 255},
     // 5x5 planes
-    {kMasked, kResult, 5, unit(5, 4), unit(5, 4), 168},
-    {kMasked, kSums, 5, unit(5, 3), unit(5, 4), 255},
-    {kDense, kResult, 1, unit(5, 3), unit(5, 4), 128},
-    {kDense, kBoth, 1, unit(5, 5), unit(5, 4), 168},
+    {kShared, kResult, 5, unit(5, 7), unit(5, 2), 255, !kVectors, kHalfOnly},
+    {kShared, kResult, 5, unit(5, 3), unit(5, 4), 255},
+    {kShared, kResult, 5, unit(5, 4), unit(5, 2), 168},
+    {kShared, kResult, 5, unit(5, 2), unit(5, 2), 128},
+    {kShared, kResult, 5, unit(5, 4), unit(5, 4), 255, kVectors},
+    {kShared, kBoth, 5, unit(5, 2), unit(5, 2), 255},
+    {kRegisters, kSums, 5, unit(5, 4), unit(5, 2), 255},
+    {kRegisters, kSums, 5, unit(5, 4), unit(5, 2), 255, kVectors},
+    {kRegisters, kResult, 1, unit(5, 6), unit(5, 2), 128},
+    {kRegisters, kBoth, 1, unit(5, 5), unit(5, 2), 168},
+    {kRegisters, kSums, 1, unit(5, 6), unit(5, 2), 128},
     // 7x7 planes; sums take the depth taps a few at a time
-    {kMasked, kResult, 7, unit(7, 4), unit(7, 4), 255},
-    {kMasked, kResult, 7, unit(7, 3), unit(7, 4), 255},
-    {kMasked, kSums, 3, unit(7, 3), unit(7, 4), 255},
+    {kShared, kResult, 7, unit(7, 2), unit(7, 2), 168},
+    {kShared, kResult, 7, unit(7, 1), unit(7, 4), 168, kVectors},
+    {kRegisters, kResult, 1, unit(7, 4), unit(7, 4), 168},
+    {kRegisters, kSums, 2, unit(7, 4), unit(7, 4), 255},
+    {kRegisters, kSums, 2, unit(7, 4), unit(7, 4), 255, kVectors},
+    {kRegisters, kSums, 3, unit(7, 3), unit(7, 2), 255},
     // depth only
-    {kMasked, kResult, 7, unit(1, 2), unit(1, 4), 128},
-    {kMasked, kBoth, 7, unit(1, 2), unit(1, 4), 255},
-    {kDense, kResult, 5, unit(1, 4), unit(1, 4), 128},
-    {kDense, kBoth, 5, unit(1, 4), unit(1, 4), 255},
+    {kRegisters, kResult, 7, unit(1, 4), unit(1, 2), 128},
+    {kRegisters, kBoth, 7, unit(1, 4), unit(1, 2), 255},
+    {kRegisters, kResult, 5, unit(1, 8), unit(1, 2), 168, !kVectors, kHalfOnly},
+    {kRegisters, kBoth, 5, unit(1, 8), unit(1, 2), 255, !kVectors, kHalfOnly},
+    {kRegisters, kResult, 2, unit(1, 8), unit(1, 2), 96},
+    {kRegisters, kBoth, 2, unit(1, 8), unit(1, 2), 128},
     // one axis of the plane
-    {kMasked, kResult, 3, unit(3, 4), unit(1, 4), 128},
-    {kMasked, kBoth, 3, unit(3, 4), unit(1, 4), 255},
-    {kMasked, kResult, 3, unit(1, 4), unit(3, 4), 128},
-    {kMasked, kBoth, 3, unit(1, 4), unit(3, 4), 255},
-    {kDense, kResult, 1, unit(5, 4), unit(1, 4), 128},
-    {kDense, kBoth, 1, unit(5, 4), unit(1, 4), 128},
-    {kDense, kResult, 1, unit(1, 4), unit(5, 4), 128},
-    {kDense, kBoth, 1, unit(1, 4), unit(5, 4), 128},
+    {kRegisters, kResult, 3, unit(3, 8), unit(1, 2), 128},
+    {kRegisters, kBoth, 3, unit(3, 4), unit(1, 2), 128},
+    {kRegisters, kResult, 3, unit(1, 8), unit(3, 2), 128},
+    {kRegisters, kBoth, 3, unit(1, 4), unit(3, 2), 128},
+    {kRegisters, kResult, 1, unit(5, 8), unit(1, 2), 96},
+    {kRegisters, kBoth, 1, unit(5, 8), unit(1, 2), 128},
+    {kRegisters, kResult, 1, unit(1, 4), unit(5, 4), 96},
+    {kRegisters, kBoth, 1, unit(1, 4), unit(5, 4), 128},
     // stride 2
-    {kDense, kResult, 3, down(3, 2, 4), down(3, 2, 2), 128},
-    {kDense, kBoth, 3, down(3, 2, 4), down(3, 2, 2), 255},
-    {kDense, kResult, 3, up(3, 2, 4), up(3, 2, 4), 128},
-    {kDense, kBoth, 3, up(3, 2, 4), up(3, 2, 4), 255},
-    {kMasked, kResult, 5, down(3, 2, 4), down(3, 2, 2), 128},
-    {kMasked, kSums, 5, down(3, 2, 4), down(3, 2, 2), 168},
-    {kMasked, kResult, 5, up(3, 2, 4), up(3, 2, 4), 168},
-    {kDense, kBoth, 5, up(3, 2, 2), up(3, 2, 4), 255},
-    {kMasked, kResult, 5, down(5, 2, 4), down(5, 2, 2), 168},
-    {kMasked, kSums, 5, down(5, 2, 2), down(5, 2, 2), 255},
-    {kMasked, kResult, 5, up(5, 2, 4), up(5, 2, 4), 168},
-    {kMasked, kResult, 4, down(4, 2, 4), down(4, 2, 2), 168},
-    {kMasked, kSums, 4, down(4, 2, 2), down(4, 2, 2), 168},
-    {kMasked, kResult, 4, up(4, 2, 4), up(4, 2, 4), 168},
+    {kRegisters, kResult, 3, down(3, 2, 4), down(3, 2, 2), 168},
+    {kRegisters, kResult, 3, down(3, 2, 7), down(3, 2, 1), 168},
+    {kRegisters, kResult, 3, down(3, 2, 4), down(3, 2, 1), 96},
+    {kRegisters, kResult, 3, down(3, 2, 4), down(3, 2, 2), 128, kVectors, kHalfOnly},
+    {kRegisters, kBoth, 3, down(3, 2, 4), down(3, 2, 2), 255},
+    {kRegisters, kResult, 3, up(3, 2, 8), up(3, 2, 2), 128},
+    {kRegisters, kBoth, 3, up(3, 2, 4), up(3, 2, 4), 255},
+    {kRegisters, kBoth, 3, up(3, 2, 4), up(3, 2, 2), 168},
+    {kRegisters, kBoth, 3, up(3, 2, 4), up(3, 2, 4), 255, kVectors, kHalfOnly},
+    {kRegisters, kBoth, 3, up(3, 2, 8), up(3, 2, 2), 255, kVectors},
+    {kRegisters, kResult, 5, down(3, 2, 6), down(3, 2, 1), 168},
+    {kRegisters, kSums, 5, down(3, 2, 6), down(3, 2, 2), 255},
+    {kRegisters, kResult, 5, up(3, 2, 8), up(3, 2, 2), 168},
+    {kShared, kResult, 5, down(5, 2, 4), down(5, 2, 2), 255},
+    {kShared, kResult, 5, down(5, 2, 4), down(5, 2, 2), 168, kVectors},
+    {kRegisters, kSums, 5, down(5, 2, 4), down(5, 2, 2), 255},
+    {kRegisters, kSums, 5, down(5, 2, 4), down(5, 2, 2), 255, kVectors},
+    {kShared, kBoth, 5, down(5, 2, 2), down(5, 2, 2), 255},
+    {kShared, kResult, 5, up(5, 2, 8), up(5, 2, 2), 168},
+    {kShared, kResult, 5, up(5, 2, 4), up(5, 2, 4), 168, !kVectors, kHalfOnly},
+    {kShared, kBoth, 5, up(5, 2, 2), up(5, 2, 2), 255},
+    {kRegisters, kResult, 1, down(5, 2, 4), down(5, 2, 2), 128},
+    {kRegisters, kBoth, 1, up(5, 2, 8), up(5, 2, 2), 168},
+    {kShared, kResult, 4, down(4, 2, 4), down(4, 2, 2), 168},
+    {kRegisters, kSums, 4, down(4, 2, 4), down(4, 2, 2), 255},
+    {kShared, kResult, 4, up(4, 2, 4), up(4, 2, 4), 168},
     // stride 2 on one axis of the plane, for volumes with thick slices
-    {kDense, kResult, 3, down(3, 2, 2), unit(3, 4), 128},
-    {kDense, kSums, 3, down(3, 2, 2), unit(3, 4), 168},
-    {kDense, kResult, 3, up(3, 2, 4), unit(3, 4), 168},
-    {kDense, kResult, 3, unit(3, 4), down(3, 2, 2), 128},
-    {kDense, kSums, 3, unit(3, 4), down(3, 2, 2), 168},
-    {kDense, kResult, 3, unit(3, 4), up(3, 2, 4), 168},
+    {kRegisters, kResult, 3, down(3, 2, 4), unit(3, 2), 128},
+    {kRegisters, kSums, 3, down(3, 2, 4), unit(3, 2), 168},
+    {kRegisters, kResult, 3, up(3, 2, 8), unit(3, 2), 168},
+    {kRegisters, kResult, 3, unit(3, 8), down(3, 2, 1), 128},
+    {kRegisters, kSums, 3, unit(3, 8), down(3, 2, 1), 168},
+    {kRegisters, kResult, 3, unit(3, 8), up(3, 2, 2), 168},
     // two taps at stride 2: wavelets, pooling and unpooling
-    {kMasked, kResult, 2, down(2, 2, 4), down(2, 2, 2), 128},
-    {kMasked, kSums, 2, down(2, 2, 4), down(2, 2, 2), 128},
-    {kMasked, kResult, 2, up(2, 2, 4), up(2, 2, 4), 128},
-    {kDense, kResult, 1, down(2, 2, 4), unit(1, 4), 128},
-    {kDense, kSums, 1, down(2, 2, 4), unit(1, 4), 128},
-    {kDense, kResult, 1, up(2, 2, 8), unit(1, 4), 128},
-    {kDense, kResult, 1, unit(1, 8), down(2, 2, 2), 128},
-    {kDense, kSums, 1, unit(1, 8), down(2, 2, 2), 128},
-    {kDense, kResult, 1, unit(1, 8), up(2, 2, 4), 128},
+    {kRegisters, kResult, 2, down(2, 2, 8), down(2, 2, 1), 128},
+    {kRegisters, kBoth, 2, down(2, 2, 8), down(2, 2, 1), 168},
+    {kRegisters, kResult, 2, up(2, 2, 8), up(2, 2, 2), 96},
+    {kRegisters, kBoth, 2, up(2, 2, 8), up(2, 2, 2), 168},
+    {kRegisters, kResult, 1, down(2, 2, 8), unit(1, 2), 96},
+    {kRegisters, kBoth, 1, down(2, 2, 8), unit(1, 2), 128},
+    {kRegisters, kResult, 1, up(2, 2, 16), unit(1, 2), 96},
+    {kRegisters, kBoth, 1, up(2, 2, 16), unit(1, 2), 168},
+    {kRegisters, kResult, 1, unit(1, 16), down(2, 2, 1), 96},
+    {kRegisters, kBoth, 1, unit(1, 16), down(2, 2, 1), 168},
+    {kRegisters, kResult, 1, unit(1, 16), up(2, 2, 2), 96},
+    {kRegisters, kBoth, 1, unit(1, 16), up(2, 2, 2), 168},
     // strides beyond the kernel
-    {kDense, kResult, 3, down(3, 4, 2), down(3, 4, 1), 128},
-    {kDense, kSums, 3, down(3, 4, 2), down(3, 4, 1), 128},
-    {kDense, kResult, 3, up(3, 4, 4), up(3, 4, 4), 128},
-    {kDense, kResult, 3, down(3, 8, 1), down(3, 8, 1), 128},
-    {kDense, kSums, 3, down(3, 8, 1), down(3, 8, 1), 128},
-    {kDense, kResult, 3, up(3, 8, 8), up(3, 8, 8), 128},
+    {kRegisters, kResult, 3, down(3, 4, 2), down(3, 4, 1), 96},
+    {kRegisters, kSums, 3, down(3, 4, 2), down(3, 4, 1), 96},
+    {kRegisters, kResult, 3, up(3, 4, 4), up(3, 4, 4), 128},
+    {kRegisters, kResult, 3, down(3, 8, 1), down(3, 8, 1), 96},
+    {kRegisters, kSums, 3, down(3, 8, 1), down(3, 8, 1), 96},
+    {kRegisters, kResult, 3, up(3, 8, 8), up(3, 8, 8), 128},
     // tensor cores
-    {kTensor, kResult, 5, unit(5, 16), unit(9, 16), 255},
+    {kTensor, kResult, 5, unit(5, 16), unit(9, 16), 168},
     {kTensor, kSums, 5, unit(5, 16), unit(9, 16), 255},
     {kTensor, kResult, 7, unit(7, 16), unit(9, 16), 255},
     {kTensor, kSums, 4, unit(7, 16), unit(9, 16), 255},
@@ -177,10 +267,22 @@ constexpr Spec kList[] = {
 
 constexpr int kSpecCount = sizeof(specs::kList) / sizeof(Spec);
 
-// Whether an entry is compiled for elements of this size, in tiles `lanes` channels wide.
-constexpr bool is_compiled(const Spec& spec, int element_bytes, int lanes) {
-  if (spec.engine == Engine::kTensor) return element_bytes == 2 && lanes == 1;
-  return element_bytes <= 4;
+constexpr bool is_compiled(const Spec& spec, int element_bytes) {
+  return spec.engine == Engine::kTensor || spec.half_only ? element_bytes == 2 : element_bytes <= 4;
 }
+
+// What the kernel takes for granted of an entry.
+constexpr bool is_within_limits(const Spec& spec) {
+  const auto is_whole = [](const PlaneAxis& axis) {
+    return (axis.stride == 1 || axis.input_dilation == 1) && axis.tile % axis.input_dilation == 0;
+  };
+  const auto is_vector = [](int cells) { return cells == 1 || cells == 2 || cells == 4; };
+  const bool vectors_fit = is_vector(spec.w.own()) && is_vector(spec.w.tile) && !spec.w.has_gaps();
+  return spec.depth_taps >= 1 && spec.depth_taps <= kMaxDepthTaps && is_whole(spec.h) &&
+         is_whole(spec.w) && (!spec.w.has_gaps() || spec.w.tile == 1) &&
+         (!spec.vectors || vectors_fit) && spec.depth_taps * spec.plane_taps() <= kMaxChain &&
+         spec.h.tile * spec.w.tile <= kMaxChain && spec.registers <= 255;
+}
+static_assert(std::all_of(specs::kList, specs::kList + kSpecCount, is_within_limits));
 
 }  // namespace dwconv3d::cuda

@@ -28,11 +28,12 @@ std::string describe(const Launch& launch) {
   const std::string what = outputs(launch);
   const auto march = [&](const MarchParams& p) {
     const Spec& spec = specs::kList[launch.instance];
-    const char* family = uses_tensor_cores(launch) ? "mma" : p.lanes == 1 ? "rows" : "lanes";
-    return concat(family, " ", what, " #", launch.instance, " ", p.filter.count, "c x ",
-                  p.item_samples > 1 ? concat(p.item_samples, "n x ") : "", p.item_planes, "x",
-                  p.row.count * spec.h.tile, "x", p.column.count * spec.w.tile, ", copies ",
-                  p.source.chunk_bytes, "/", p.result.chunk_bytes, " B",
+    const int samples = p.samples * p.depth.item_samples;
+    return concat(uses_tensor_cores(launch) ? "mma " : "march ", what, " #", launch.instance, " ",
+                  p.filters, "c x ", samples > 1 ? concat(samples, "n x ") : "",
+                  p.depth.part_planes, "x", p.h.workers.value * spec.h.tile, "x",
+                  p.w.workers.value * spec.w.tile, ", copies ", p.source.chunk_bytes, "/",
+                  p.result.chunk_bytes, " B",
                   p.lookahead > 1 ? concat(" ", p.lookahead, " ahead") : "");
   };
   const auto wide = [&](const WideParams& p) {

@@ -36,6 +36,7 @@ struct Device {
 inline Device nominal_device(int architecture) {
   constexpr int kKB = 1024;
   constexpr Device kDevices[] = {
+      {70, 80, 96 * kKB, 96 * kKB, 2048, 32, 530},       // V100
       {75, 40, 64 * kKB, 64 * kKB, 1024, 16, 180},       // T4
       {80, 108, 163 * kKB, 164 * kKB, 2048, 32, 1280},   // A100
       {86, 82, 99 * kKB, 100 * kKB, 1536, 16, 500},      // RTX 3090

@@ -28,7 +28,7 @@ Launch direct_launch(const Task& task, const Device& device) {
   const int64_t enough = int64_t{32} * device.sms;
   Launch launch{.task = task, .params = DirectParams{map, 1, 1}};
   launch.grid.threads = kMaxThreads;
-  launch.estimate.cycles = kLaunchCycles + nominal_fmas(map) / device.sms / 4;
+  launch.estimate.cycles = kModel.launch_gap + nominal_fmas(map) / device.sms / 4;
   if (task.result) {
     launch.instance = direct_instance(map);
     launch.grid.blocks =

@@ -27,11 +27,13 @@ std::optional<Launch> evaluate(const Task& task, const Device& device, int filte
   const int64_t blocks = slots * ceil_div(map.filters, filters);
   if (blocks > kMaxIndex || (task.weight_sums && slots > task.max_slots)) return std::nullopt;
   const int stage_bytes = planes * kFlatCells * element_bytes(map.dtype);
-  const FlatParams p{map, filters, static_cast<int>(slots), stage_bytes,
-                     (1 + 2 * inputs) * stage_bytes};
+  FlatParams p{map, filters, static_cast<int>(slots), stage_bytes, (1 + 2 * inputs) * stage_bytes};
   Grid grid{blocks, round_up(planes, 2 * kWarp), p.weights + filters * 27 * 4};
-  if (task.weight_sums)
-    grid.shared_bytes = std::max(grid.shared_bytes, 27 * (grid.threads + 1) * 4);
+  if (task.weight_sums) {
+    p.reduction = plan_reduction(filters, map.axes[0].sources, 28, grid.threads);
+    p.reduction.is_final = slots == 1;
+    grid.shared_bytes = std::max(grid.shared_bytes, p.reduction.scratch_bytes);
+  }
   const int resident = device.resident_blocks(grid, flat_registers(task.weight_sums));
   if (resident == 0) return std::nullopt;
 
@@ -39,12 +41,13 @@ std::optional<Launch> evaluate(const Task& task, const Device& device, int filte
   constexpr int kFmas = 3 * (3 * kFlatSide - 2) * (3 * kFlatSide - 2);
   Demand demand;
   demand.warps = grid.threads / kWarp;
-  demand.instructions = samples * (inputs * (kFmas + 80) + 2 * accesses) + 250 * inputs;
-  demand.shared = samples * (demand.warps * accesses + (inputs + 1) * p.stage_bytes / 128.0);
-  demand.memory =
-      1.0 * samples * (inputs + 1) * p.stage_bytes * device.sms / device.bytes_per_cycle;
-  demand.latency = (samples - 1) * kMemoryLatency;
-  demand.startup = 2 * kMemoryLatency;
+  demand.instructions = samples * (inputs * (kFmas * kModel.flat_instructions + 80) + 2 * accesses);
+  demand.serial_instructions = 300 * inputs;
+  demand.wavefronts = samples * (demand.warps * accesses + (inputs + 1) * p.stage_bytes / 128.0);
+  demand.bytes = 1.0 * samples * (inputs + 1) * p.stage_bytes;
+  demand.stalls = samples * inputs * kFmas * kModel.flat_stalls;
+  demand.waits = 1;
+  demand.overlapped_waits = samples - 1;
 
   const double together = std::min<double>(resident, static_cast<double>(blocks) / device.sms);
   const double all_planes = static_cast<double>(map.batch) * map.filters * map.axes[0].sources;
@@ -52,14 +55,14 @@ std::optional<Launch> evaluate(const Task& task, const Device& device, int filte
       .cycles = launch_cycles(demand, blocks, resident, device),
       .useful_share = all_planes / (static_cast<double>(blocks) * samples * grid.threads),
       .bytes_in_flight = together * inputs * p.stage_bytes,
-      .memory_bound = true,
       .resident = resident};
-  estimate.cycles *= caution(estimate, grid, device);
+  if (task.weight_sums && slots > 1) estimate.cycles += finish_cycles(map, p.slots, device);
   return Launch{.task = task,
                 .params = p,
                 .grid = grid,
                 .weight_slots = task.weight_sums ? p.slots : 0,
                 .bias_slots = task.bias_sums ? p.slots : 0,
+                .is_final = p.reduction.is_final,
                 .estimate = estimate};
 }
 

@@ -9,12 +9,18 @@
 
 #include "cuda/params/march.h"
 #include "cuda/params/simple.h"
-#include "cuda/plan/device.h"
+#include "cuda/plan/model.h"
 
 namespace dwconv3d::cuda {
 
 // Bounds a grid, and every count that a kernel keeps in an int, with room for one more step.
 constexpr int64_t kMaxIndex = std::numeric_limits<int32_t>::max() / 2;
+
+// Tensor cores truncate each product against the running sum, so their chains end sooner. With the
+// emulator's poor rounding, equal terms over this many planes lose about 1.7e-5 at worst.
+constexpr int kMaxTensorPlanes = 24;
+
+constexpr double kNever = std::numeric_limits<double>::infinity();
 
 // What a launch is asked to do.
 struct Task {
@@ -30,11 +36,8 @@ struct Task {
 // The planner's arithmetic on a launch. None of it is measured.
 struct Estimate {
   double cycles = 0;
-  double instructions = 0;  // that warps issue, in the whole launch
   double useful_share = 1;  // of the FMAs issued
   double bytes_in_flight = 0;
-  double overfetch = 1;  // sectors requested, over those of the tensors
-  bool memory_bound = false;
   int resident = 1;  // blocks on an SM
 };
 
@@ -45,29 +48,12 @@ struct Launch {
   Grid grid{};
   int weight_slots = 0;
   int bias_slots = 0;
+  bool is_final = false;  // its single slot is dw or db itself
   Estimate estimate{};
 };
 
-// A block's demands, in cycles of a unit that it has to itself.
-struct Demand {
-  int warps = 0;
-  double instructions = 0;  // of each warp
-  double shared = 0;
-  double tensor = 0;
-  double memory = 0;
-  double latency = 0;  // of the loads that follow one another
-  bool waits = false;  // the block does nothing else meanwhile
-  double startup = 0;  // before any of that begins
-};
-
-constexpr double kLaunchCycles = 3000;
-constexpr double kMemoryLatency = 1100;
-
-double launch_cycles(const Demand& block, int64_t blocks, int resident, const Device& device);
-
-// A factor on the cycles. The model is rough, so among close estimates it leans to plans with no
-// plain weakness: idle SMs, idle lanes, too little in flight, or much fetched twice.
-double caution(const Estimate& estimate, const Grid& grid, const Device& device);
+// For `ranks` terms of each of a filter's `values`.
+Reduction plan_reduction(int filters, int ranks, int values, int threads);
 
 void keep_cheaper(std::optional<Launch>& best, const std::optional<Launch>& other);
 
@@ -75,7 +61,8 @@ void keep_cheaper(std::optional<Launch>& best, const std::optional<Launch>& othe
 std::vector<int> tile_choices(int needed, int most);
 
 // Each returns what its family can do for the task, which may be nothing.
-std::vector<Launch> march_launches(const Task& task, const Device& device, bool tensor_cores);
+std::vector<Launch> march_launches(const Task& task, const Device& device, bool tensor_cores,
+                                   bool every_instance);
 std::optional<Launch> wide_launch(const Task& task, const Device& device);
 std::optional<Launch> flat_launch(const Task& task, const Device& device);
 std::optional<Launch> pointwise_launch(const Task& task, const Device& device);

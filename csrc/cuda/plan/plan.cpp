@@ -1,6 +1,7 @@
 #include "cuda/plan/plan.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "cuda/params/specs.h"
@@ -32,8 +33,19 @@ std::pair<int, double> rank(const Option& option) {
 }
 
 void sort_options(std::vector<Option>& options) {
-  std::sort(options.begin(), options.end(),
-            [](const Option& a, const Option& b) { return rank(a) < rank(b); });
+  std::stable_sort(options.begin(), options.end(),
+                   [](const Option& a, const Option& b) { return rank(a) < rank(b); });
+}
+
+// With few taps, a fused launch that keeps its workers busy beats two launches. Where dx is much
+// larger than dy, it spends many products on padding that dw alone would not.
+bool is_safe_bet(const Option& fused) {
+  const Correlation& map = fused.front().task.map;
+  const auto is_even = [](const AxisMap& axis) {
+    return axis.pad < axis.span() - 1 || axis.taps <= 2;
+  };
+  return fused.size() == 1 && tap_count(map) <= 27 && std::ranges::all_of(map.axes, is_even) &&
+         fused.front().estimate.useful_share >= 0.6;
 }
 
 Option joined(Option first, const Option& second) {
@@ -49,23 +61,29 @@ int max_slots(const Problem& problem, const GradientMask& mask) {
   const int64_t inputs = problem.channels * problem.input_volume() * (mask.input + mask.weight);
   const int64_t tensors = problem.batch * (inputs + problem.filters() * problem.output_volume()) *
                           element_bytes(problem.dtype);
-  // Chunks of depth taps have a bias slot each, and a separate bias launch takes up to an eighth.
+  // A separate bias launch takes up to an eighth.
   const int64_t budget = std::max<int64_t>(4'000'000, tensors / 20) / 8 * 7;
-  const int64_t slot = problem.filters() * (problem.taps() + problem.axes[0].kernel);
+  const int64_t slot = problem.filters() * (problem.taps() + 1);
   return static_cast<int>(
       std::clamp<int64_t>(budget / (slot * sum_bytes(problem)) + (problem.taps() > 125), 1, 4096));
 }
 
 class Planner {
  public:
-  explicit Planner(const Question& question)
+  // Unless it is `thorough`, it leaves out options that have little hope of being the best.
+  Planner(const Question& question, bool thorough)
       : question_(question),
+        thorough_(thorough),
         mask_(question.gradients.value_or(GradientMask{true, false, false})),
         max_slots_(max_slots(question.problem, mask_)) {}
 
   std::vector<Option> options() const {
     const bool forward = !question_.gradients;
     std::vector<Option> results{{}}, sums{{}}, options;
+    if (mask_.input && (mask_.weight || mask_.bias)) {
+      options = options_for(task(false, true, mask_.weight, mask_.bias));
+      if (!thorough_ && !options.empty() && is_safe_bet(options.front())) return options;
+    }
     if (mask_.input) results = options_for(task(forward, true, false));
     if (mask_.weight) {
       sums = options_for(task(false, false, true));
@@ -73,9 +91,6 @@ class Planner {
       sort_options(sums);
     } else if (mask_.bias) {
       sums = {{bias_launch(false)}, {bias_launch(true)}};
-    }
-    if (mask_.input && (mask_.weight || mask_.bias)) {
-      options = options_for(task(false, true, mask_.weight, mask_.bias));
     }
 
     // Each half's alternatives go with the other half's best. Tensor cores also go together, and so
@@ -134,9 +149,10 @@ class Planner {
       launches.push_back(*launch);
     } else if (whole.weight_sums || !sums) {
       // A specialisation may exist for only one of the two kernel sizes.
-      launches = march_launches(cropped, device, question_.tensor_cores);
+      launches = march_launches(cropped, device, question_.tensor_cores, thorough_);
       if (tap_count(cropped.map) < tap_count(whole.map)) {
-        launches = joined(launches, march_launches(whole, device, question_.tensor_cores));
+        launches =
+            joined(launches, march_launches(whole, device, question_.tensor_cores, thorough_));
       }
       if (auto launch = flat_launch(whole, device)) launches.push_back(*launch);
       if (auto launch = wide_launch(cropped, device)) launches.push_back(*launch);
@@ -165,20 +181,31 @@ class Planner {
   }
 
   const Question& question_;
+  bool thorough_;
   GradientMask mask_;
   int max_slots_;
 };
 
+// A thread has one batch of slots, as long as a block's elements still fill a sector.
+FinishPart finish_part(int64_t count, int slots) {
+  const unsigned batches = ceil_div(slots, kFinishBatch);
+  const unsigned columns = std::max(kMaxThreads / std::bit_ceil(batches), 8U);
+  return {static_cast<int>(count), slots, std::countr_zero(columns),
+          slots > 0 ? static_cast<int>(ceil_div<int64_t>(count, columns)) : 0};
+}
+
 Plan finish_plan(const Problem& problem, Option launches) {
   Plan plan{.launches = std::move(launches)};
   FinishParams& finish = plan.finish;
-  finish.filters = static_cast<int>(problem.filters());
+  int weight_slots = 0, bias_slots = 0;
   finish.float_parameters = problem.parameter_dtype != problem.dtype;
   for (const Launch& launch : plan.launches) {
-    finish.bias_slots += launch.bias_slots;
+    if (launch.is_final) continue;
+    bias_slots += launch.bias_slots;
     if (launch.weight_slots == 0) continue;
-    finish.weight_slots = launch.weight_slots;
+    weight_slots = launch.weight_slots;
     const Correlation& map = launch.task.map;
+    finish.cropped = tap_count(map) < problem.taps();
     for (int i = 0; i < 3; ++i) {
       const AxisMap& axis = map.axes[i];
       finish.kernel[i] = static_cast<int>(problem.axes[i].kernel);
@@ -187,15 +214,12 @@ Plan finish_plan(const Problem& problem, Option launches) {
     }
   }
 
-  const int64_t weights = finish.weight_slots > 0 ? problem.filters() * problem.taps() : 0;
-  const int64_t biases = finish.bias_slots > 0 ? problem.filters() : 0;
-  plan.bias_sums_offset = weights * finish.weight_slots * sum_bytes(problem);
-  plan.workspace_bytes = plan.bias_sums_offset + biases * finish.bias_slots * sum_bytes(problem);
-  const int ranks = std::clamp(std::max(finish.weight_slots, finish.bias_slots) / 4, 1,
-                               kMaxThreads / kFinishColumns);
-  plan.finish_grid = {
-      ceil_div<int64_t>(weights, kFinishColumns) + ceil_div<int64_t>(biases, kFinishColumns),
-      ranks * kFinishColumns, ranks * kFinishColumns * 8};
+  finish.weight = finish_part(problem.filters() * problem.taps(), weight_slots);
+  finish.bias = finish_part(problem.filters(), bias_slots);
+  plan.bias_sums_offset = int64_t{finish.weight.count} * weight_slots * sum_bytes(problem);
+  plan.workspace_bytes =
+      plan.bias_sums_offset + problem.filters() * bias_slots * sum_bytes(problem);
+  plan.finish_grid = {finish.weight.blocks + finish.bias.blocks, kMaxThreads, kMaxThreads * 8};
   return plan;
 }
 
@@ -206,10 +230,16 @@ bool uses_tensor_cores(const Launch& launch) {
          specs::kList[launch.instance].engine == Engine::kTensor;
 }
 
+Plan choose_plan(const Question& question) {
+  return finish_plan(question.problem, Planner(question, false).options().front());
+}
+
 std::vector<Plan> make_plans(const Question& question) {
-  std::vector<Plan> plans;
-  for (Option& option : Planner(question).options()) {
-    plans.push_back(finish_plan(question.problem, std::move(option)));
+  std::vector<Plan> plans{choose_plan(question)};
+  const std::string chosen = describe(plans.front());
+  for (Option& option : Planner(question, true).options()) {
+    Plan plan = finish_plan(question.problem, std::move(option));
+    if (describe(plan) != chosen) plans.push_back(std::move(plan));
   }
   return plans;
 }

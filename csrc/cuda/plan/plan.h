@@ -16,6 +16,8 @@ struct Question {
   Device device{};
   int alignment = 16;  // that all the activations' addresses share, up to 16
   bool tensor_cores = false;
+
+  auto operator<=>(const Question&) const = default;
 };
 
 // The workspace holds the slots of weight sums, then those of bias sums.
@@ -27,7 +29,10 @@ struct Plan {
   int64_t workspace_bytes = 0;
 };
 
-// Every legal plan, the chosen one first. The last always runs on the direct kernels.
+Plan choose_plan(const Question& question);
+
+// The chosen plan, then others that between them use every kernel that suits the problem. The last
+// always runs on the direct kernels.
 std::vector<Plan> make_plans(const Question& question);
 
 bool uses_tensor_cores(const Launch& launch);

@@ -42,7 +42,8 @@ std::optional<Launch> pointwise_launch(const Task& task, const Device& device) {
   p.ranks = static_cast<int>(std::min<int64_t>(kMaxThreads / p.lanes, quads));
 
   Grid grid{0, round_up(p.lanes * p.ranks, kWarp), 0};
-  if (!task.from_input) grid.shared_bytes = *width * (grid.threads + 1) * 4;
+  p.reduction = plan_reduction(p.lanes, p.ranks, 2 * *width, grid.threads);
+  if (sums) grid.shared_bytes = p.reduction.scratch_bytes;
   const int resident = device.resident_blocks(grid, pointwise_registers(*width));
   const int64_t groups = ceil_div(p.channels, p.lanes);
   const auto rounds = ceil_div<int64_t>(quads, p.ranks);
@@ -51,6 +52,7 @@ std::optional<Launch> pointwise_launch(const Task& task, const Device& device) {
   const int64_t slots = std::clamp(int64_t{resident} * device.sms / groups, least, rounds);
   if (slots > kMaxIndex / groups) return std::nullopt;
   p.slots = static_cast<int>(slots);
+  p.reduction.is_final = sums && slots == 1;
   grid.blocks = slots * groups;
 
   const int narrow_passes = task.from_input ? 1 : task.result + task.weight_sums;
@@ -64,7 +66,8 @@ std::optional<Launch> pointwise_launch(const Task& task, const Device& device) {
       .grid = grid,
       .weight_slots = task.weight_sums ? p.slots : 0,
       .bias_slots = task.bias_sums ? p.slots : 0,
-      .estimate = {.cycles = kLaunchCycles + traffic / device.bytes_per_cycle,
+      .is_final = p.reduction.is_final,
+      .estimate = {.cycles = kModel.launch_gap + traffic / device.bytes_per_cycle,
                    .useful_share = static_cast<double>(quads) * p.channels * p.multiplier /
                                    (static_cast<double>(rounds * groups) * grid.threads * *width),
                    .bytes_in_flight = together * p.lanes * p.ranks * kQuad * bytes *

@@ -5,7 +5,6 @@
 
 #include "cuda/plan/correlation.h"
 #include "cuda/plan/launch.h"
-#include "cuda/plan/tile.h"
 
 namespace dwconv3d::cuda {
 namespace {
@@ -13,6 +12,9 @@ namespace {
 constexpr int kMaxStep = 32;
 // With fewer factors in a plane, a step is all loading and the direct kernel does better.
 constexpr int kLeastFactors = 7;
+
+// The least pitch of `size` bytes or more that lies `skew` further round the 128 bytes of banks.
+int skewed(int size, int skew) { return size + floor_mod(skew - size, 128); }
 
 WideAxis wide_axis(const AxisMap& map, bool sums, int most_taps) {
   WideAxis axis{};
@@ -55,8 +57,8 @@ std::optional<Launch> evaluate(const Task& task, const Device& device, WideParam
 
   const int window_rows = h.out_tile + h.tap_tile - 1, window_columns = w.out_tile + w.tap_tile - 1;
   p.pitch = round_up(window_columns, 4) * 4;
-  p.band_pitch = skewed(kWideTile * p.pitch, columns * 16, 16);
-  p.plane_pitch = skewed(ceil_div(window_rows, kWideTile) * p.band_pitch, rows * columns * 16, 16);
+  p.band_pitch = skewed(kWideTile * p.pitch, columns * 16);
+  p.plane_pitch = skewed(ceil_div(window_rows, kWideTile) * p.band_pitch, rows * columns * 16);
   p.factor_pitch = round_up(w.tap_tile, 4) * 4;
   p.factors = planes * p.plane_pitch;
   const Grid grid{static_cast<int64_t>(owners) * p.slots, round_up(planes * rows * columns, kWarp),
@@ -70,19 +72,21 @@ std::optional<Launch> evaluate(const Task& task, const Device& device, WideParam
   const double loads =
       (steps + rounds * (planes - 1)) * window_rows * ceil_div(window_columns, kWarp) +
       steps * h.tap_tile * ceil_div(w.tap_tile, kWarp);
-  const double instructions = warps * (steps * (1.15 * fmas + 250) + 900) + 22 * loads;
+  const double instructions =
+      warps * (steps * (kModel.wide_instructions * fmas + 250) + 900) + 22 * loads;
   Demand demand;
   demand.warps = warps;
   demand.instructions = instructions / warps;
-  demand.shared = warps * steps * fmas / 5 + loads;
-  demand.latency = (2 * steps + loads / warps / 4) * kMemoryLatency / 2;
-  demand.waits = true;
+  demand.wavefronts = warps * steps * fmas / 5 + loads;
+  demand.stalls =
+      steps * fmas * kModel.wide_stalls + (steps + loads / warps / 8) * kModel.memory_latency;
   const double issued = owners * boxes * d.tap_tile * grid.threads * fmas;
   return Launch{.task = task,
                 .params = p,
                 .grid = grid,
                 .weight_slots = sums ? p.slots : 0,
-                .estimate = {.cycles = launch_cycles(demand, grid.blocks, resident, device),
+                .estimate = {.cycles = launch_cycles(demand, grid.blocks, resident, device) +
+                                       (sums ? finish_cycles(task.map, p.slots, device) : 0),
                              .useful_share = nominal_fmas(task.map) / issued,
                              .resident = resident}};
 }

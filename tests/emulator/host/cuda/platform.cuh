@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "core/error.h"
 #include "cuda/params/common.h"
@@ -16,7 +17,6 @@
 #define DWCONV3D_KERNEL(registers) void
 #define DWCONV3D_PARAM const
 #define DWCONV3D_INLINE inline
-#define DWCONV3D_OUTLINE inline __attribute__((noinline))
 
 namespace dwconv3d::cuda {
 
@@ -41,6 +41,18 @@ inline float multiply_add(float a, float b, float c) { return std::fma(a, b, c);
 template <typename T>
 float unpack(uint32_t word, int half) {
   return emulator::widen<T>(word >> 16 * half & 0xffff);
+}
+
+template <typename T>
+uint32_t keep_mask(bool keep, int half) {
+  const uint32_t kept = std::is_same_v<T, BFloat16> ? 0xffffU << 16 * half : ~0U;
+  return keep ? kept : 0;
+}
+
+template <typename T>
+__attribute__((noinline)) float unpack_kept(uint32_t word, int half, uint32_t keep) {
+  if constexpr (sizeof(T) == 2) return unpack<T>(word & keep, half);
+  return as_float(word & keep);
 }
 
 template <typename T>
@@ -112,6 +124,14 @@ inline int uniform(int value) {
   return value;
 }
 
+template <typename Word>
+Word opaque(Word value) {
+  return value;
+}
+
+inline void keep_branch() {}
+inline float copy_here(float value) { return value; }
+
 template <typename Byte>
 Byte* step_address(Byte* base, uint32_t index, uint32_t step) {
   return base + uint64_t{index} * step;
@@ -125,10 +145,28 @@ __attribute__((noinline)) Bits<kBytes> shared_load(int offset, bool wanted = tru
   return wanted ? detail::read<kBytes>(from) : Bits<kBytes>{};
 }
 
+// What is not wanted is NaN in every format.
+template <int kBytes>
+Bits<kBytes> shared_load_or_any(int offset, bool wanted) {
+  Bits<kBytes> bits = shared_load<kBytes>(offset, wanted);
+  if (!wanted) std::memset(&bits, 0xff, kBytes);
+  return bits;
+}
+
+template <int kBytes, int kMore = 0>
+Bits<kBytes> shared_load_at(int own, int common) {
+  return shared_load<kBytes>(own + common + kMore);
+}
+
 template <int kBytes>
 __attribute__((noinline)) void shared_store(int offset, Bits<kBytes> bits, bool wanted = true) {
   char* const to = detail::shared_address(offset, kBytes, wanted);
   if (wanted) detail::write(to, bits);
+}
+
+template <int kBytes>
+void shared_store_at(int own, int common, Bits<kBytes> bits, bool wanted) {
+  shared_store(own + common, bits, wanted);
 }
 
 template <int kBytes>

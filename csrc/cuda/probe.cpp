@@ -1,0 +1,152 @@
+// The backward pass runs both kinds of tensor-core kernel. The direct kernels give the answers.
+#include "cuda/probe.h"
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+#include <random>
+#include <vector>
+
+#include "core/error.h"
+
+namespace dwconv3d::cuda {
+namespace {
+
+constexpr double kErrorBound = 2e-5;  // that of float32, as dw is here
+constexpr int kSide = 16;             // one worker's tile
+
+// 0, 1, 2 and 3, then 0.7 and 0.1, in float16 and in bfloat16.
+constexpr uint16_t kNumbers[2][6] = {{0, 0x3c00, 0x4000, 0x4200, 0x399a, 0x2e66},
+                                     {0, 0x3f80, 0x4000, 0x4040, 0x3f33, 0x3dcd}};
+constexpr uint16_t kSign = 0x8000, kNaN = 0xffff;
+
+struct Operands {
+  std::vector<uint16_t> x;
+  std::vector<uint16_t> dy;
+  std::vector<float> weight;
+};
+
+struct Gradients {
+  std::vector<uint16_t> dx;
+  std::vector<float> dw;
+  std::vector<float> db;
+};
+
+// One channel, as deep as the longest sum that tensor cores ever get. For a device that holds a
+// single block, the planner leaves that sum whole.
+Question probe_question(DType dtype, int kernel, Device device) {
+  const auto axis = [&](int size) { return Axis{size, size, kernel, 1, 1, kernel / 2}; };
+  device.sms = device.blocks_per_sm = 1;
+  return {.problem = {.axes = {axis(kMaxTensorPlanes), axis(kSide), axis(kSide)}, .dtype = dtype},
+          .gradients = GradientMask{},
+          .device = device,
+          .tensor_cores = true};
+}
+
+Operands small_integers(const Problem& problem) {
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): a verdict must repeat
+  std::minstd_rand random(1);
+  const auto& numbers = kNumbers[problem.dtype == DType::kBFloat16];
+  const auto draw = [&] {
+    const auto bits = random() >> 8;
+    return static_cast<uint16_t>(numbers[bits % 4] | (bits / 4 % 2 * kSign));
+  };
+  Operands operands;
+  std::generate_n(std::back_inserter(operands.x), problem.input_volume(), draw);
+  std::generate_n(std::back_inserter(operands.dy), problem.output_volume(), draw);
+  std::generate_n(std::back_inserter(operands.weight), problem.taps(),
+                  [&] { return static_cast<float>(random() % 7) - 3; });
+  return operands;
+}
+
+// Equal terms all round the same way.
+Operands equal_terms(const Problem& problem) {
+  const auto& numbers = kNumbers[problem.dtype == DType::kBFloat16];
+  return {std::vector(problem.input_volume(), numbers[4]),
+          std::vector(problem.output_volume(), numbers[5]), std::vector(problem.taps(), 1.0F)};
+}
+
+// What the plan does not write stays NaN.
+Gradients run(const Plan& plan, const Operands& operands, const Context& context,
+              const ProbeServices& services) {
+  const auto bytes = [](const auto& values) {
+    return static_cast<int64_t>(values.size() * sizeof values[0]);
+  };
+  const auto upload = [&](const auto& values) {
+    void* const memory = context.allocate(bytes(values));
+    services.copy(memory, values.data(), bytes(values));
+    return memory;
+  };
+  Gradients gradients{
+      std::vector(operands.x.size(), kNaN), std::vector(operands.weight.size(), NAN), {NAN}};
+  const BackwardArgs args{upload(operands.dy),  upload(operands.x),   upload(operands.weight),
+                          upload(gradients.dx), upload(gradients.dw), upload(gradients.db)};
+  run_plan(plan, args, context);
+  services.copy(gradients.dx.data(), args.grad_input, bytes(gradients.dx));
+  services.copy(gradients.dw.data(), args.grad_weight, bytes(gradients.dw));
+  services.copy(gradients.db.data(), args.grad_bias, bytes(gradients.db));
+  return gradients;
+}
+
+bool are_equal(const Gradients& actual, const Gradients& expected) {
+  const auto same = [](uint16_t a, uint16_t b) {
+    return a != kNaN && (a == b || (a | b) == kSign);
+  };
+  return std::ranges::equal(actual.dx, expected.dx, same) && actual.dw == expected.dw &&
+         actual.db == expected.db;
+}
+
+double relative_error(const std::vector<float>& actual, const std::vector<float>& expected) {
+  double difference = 0, size = 0;
+  for (size_t i = 0; i < actual.size(); ++i) {
+    difference = std::hypot(difference, double{actual[i]} - expected[i]);
+    size = std::hypot(size, double{expected[i]});
+  }
+  return difference / size;
+}
+
+std::optional<std::string> find_fault(DType dtype, const Context& context,
+                                      const ProbeServices& services) {
+  for (const int kernel : {5, 7}) {
+    const Question question = probe_question(dtype, kernel, context.device);
+    const std::vector<Plan> plans = make_plans(question);
+    const auto tried = std::ranges::find_if(plans, [](const Plan& plan) {
+      return std::ranges::all_of(plan.launches, uses_tensor_cores);
+    });
+    if (tried == plans.end()) return "the probe does not fit this device";
+    const auto on_both = [&](const Operands& operands) {
+      return std::pair{run(*tried, operands, context, services),
+                       run(plans.back(), operands, context, services)};
+    };
+
+    const auto [integers, exact] = on_both(small_integers(question.problem));
+    if (!are_equal(integers, exact)) return "sums of small integers came out wrong";
+    const auto [long_sums, right] = on_both(equal_terms(question.problem));
+    const double error = relative_error(long_sums.dw, right.dw);
+    if (std::isnan(error) || error > kErrorBound)
+      return concat("a long sum had a relative error of ", error);
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+bool TensorCoreTrust::admits(DType dtype, const Context& context, const ProbeServices& services) {
+  if (refused_) return false;
+  std::atomic<bool>& passed = passed_[dtype == DType::kBFloat16];
+  if (passed) return true;
+  if (services.is_capturing()) return false;
+
+  // Threads that arrive together each probe, which needs no lock and gives the same verdict.
+  const std::optional<std::string> fault = find_fault(dtype, context, services);
+  if (!fault) return passed = true;
+  if (!refused_.exchange(true)) {
+    services.warn(concat(
+        "dwconv3d: this GPU's tensor cores failed their probe in ", name(dtype), " (", *fault,
+        "), so the slower FMA kernels run instead. Please report it, with the output of "
+        "`python -m dwconv3d check`."));
+  }
+  return false;
+}
+
+}  // namespace dwconv3d::cuda
