@@ -23,6 +23,18 @@ def _unfold(tensor: Tensor | None, size: int, axis: int) -> Tensor | None:
     return None if tensor is None else tensor.unflatten(axis, (size, tensor.shape[axis] // size))
 
 
+def _over_nothing(operator: Any, axes: Sequence[Any], *arguments: Any) -> Any:
+    """For an empty mapped axis: one example of zeros gives the shapes, and keeps the graph."""
+    examples = [
+        a.sum(axis) if isinstance(axis, int) else a for a, axis in zip(arguments, axes, strict=True)
+    ]
+    results = operator(*examples)
+    if isinstance(results, Tensor):
+        return results[None][:0], 0
+    empty = tuple(None if result is None else result[None][:0] for result in results)
+    return empty, tuple(None if result is None else 0 for result in results)
+
+
 @torch.library.register_vmap(_ops.conv, lib=_ops.library)
 @_internals.left_uncompiled
 def _conv(
@@ -34,6 +46,8 @@ def _conv(
     *geometry: Any,
 ) -> tuple[Tensor | None, int]:
     size = info.batch_size
+    if size == 0:
+        return _over_nothing(_ops.conv, axes, input, weight, bias, *geometry)
     into = 0 if axes[1] is None and axes[2] is None else 1
     parameters = (
         (_fold(weight, axes[1], size, 0), _fold(bias, axes[2], size, 0)) if into else (weight, bias)
@@ -48,6 +62,8 @@ def _conv_backward(
     info: Any, axes: Sequence[Any], dy: Tensor, input: Tensor | None, weight: Tensor, *options: Any
 ) -> tuple[Gradients, tuple[int | None, ...]]:
     size = info.batch_size
+    if size == 0:
+        return _over_nothing(_ops.conv_backward, axes, dy, input, weight, *options)
     _, need_weight, need_bias = options[-3:]
     into = 1 if axes[2] is not None or need_weight or need_bias else 0
     dx, dw, db = _ops.conv_backward(

@@ -9,6 +9,16 @@
 namespace dwconv3d::cpu {
 namespace {
 
+// db alone is the sum of dy, whatever the layer, so it need not visit the input's positions.
+Problem simplified(Problem problem, const std::optional<GradientMask>& mask) {
+  if (!mask || mask->input || mask->weight) return problem;
+  problem.channels = problem.filters();
+  problem.multiplier = 1;
+  problem.transposed = false;
+  for (Axis& axis : problem.axes) axis = {.input = axis.output, .output = axis.output};
+  return problem;
+}
+
 std::optional<tiled::Plan> plan_for(const Problem& problem, const tiled::Pass& pass) {
   return tiled::make_plan(problem, pass, kernels_for(active_isa()));
 }
@@ -30,7 +40,8 @@ void forward(const Problem& problem, const ForwardArgs& args, const Threads& thr
       threads);
 }
 
-void backward(const Problem& problem, const BackwardArgs& args, const Threads& threads) {
+void backward(const Problem& layer, const BackwardArgs& args, const Threads& threads) {
+  const Problem problem = simplified(layer, args.mask());
   const auto plan = plan_for(problem, args.mask());
   prepare_result(problem, args.grad_input, problem.channels * problem.input_volume());
   if (!plan) return direct::backward(problem, args, threads);
@@ -45,7 +56,7 @@ void backward(const Problem& problem, const BackwardArgs& args, const Threads& t
 }
 
 std::string describe(const Problem& problem, const std::optional<GradientMask>& mask) {
-  const auto plan = plan_for(problem, mask);
+  const auto plan = plan_for(simplified(problem, mask), mask);
   return plan ? concat(tiled::describe(*plan), " isa=", name(active_isa())) : "direct";
 }
 

@@ -16,7 +16,7 @@ struct Threads {
 };
 
 void forward(const Problem& problem, const ForwardArgs& args, const Threads& threads);
-void backward(const Problem& problem, const BackwardArgs& args, const Threads& threads);
+void backward(const Problem& layer, const BackwardArgs& args, const Threads& threads);
 
 // The kernels that a call would run; no mask means the forward pass.
 std::string describe(const Problem& problem, const std::optional<GradientMask>& mask);

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <array>
-#include <vector>
 
 #include "core/arithmetic.h"
 #include "core/pass.h"
+#include "cpu/memory.h"
 #include "cpu/parallel.h"
 #include "cpu/scalar.h"
 
@@ -67,10 +67,9 @@ void apply(const Problem& problem, bool to_output, const T* source, const void* 
            const void* bias, T* result, const Threads& threads) {
   const Side from(problem, !to_output), to(problem, to_output);
   const int64_t taps = problem.taps(), m = problem.multiplier;
-  std::vector<double> weights(problem.filters() * taps);
-  for (size_t i = 0; i < weights.size(); ++i) {
-    weights[i] = load_parameter(problem, weight, static_cast<int64_t>(i));
-  }
+  const auto weights = allocate<double>(problem.filters() * taps, "weights in float64");
+  for (int64_t i = 0; i < problem.filters() * taps; ++i)
+    weights[i] = load_parameter(problem, weight, i);
   for_each_task(threads, problem.batch * to.channels * to.size[0], [&](int64_t task) {
     const int64_t d = task % to.size[0], c = task / to.size[0] % to.channels;
     const int64_t n = task / to.size[0] / to.channels;

@@ -19,7 +19,7 @@ float* thread_scratch(int64_t floats) {
   thread_local int64_t capacity = 0;
   const auto needed = ceil_div<int64_t>(floats, 16);
   if (needed > capacity) {
-    lines.reset(new Line[needed]);
+    lines = allocate<Line>(needed, "scratch for a CPU thread");
     capacity = needed;
   }
   return reinterpret_cast<float*>(lines.get());

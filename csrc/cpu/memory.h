@@ -2,8 +2,21 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <new>
+
+#include "core/error.h"
 
 namespace dwconv3d::cpu {
+
+// Uninitialised. `what` goes into the error if there is no such memory.
+template <typename T>
+std::unique_ptr<T[]> allocate(int64_t count, const char* what) {
+  std::unique_ptr<T[]> memory(new (std::nothrow) T[count]);
+  require(memory != nullptr, "out of memory: could not allocate ", count * sizeof(T), " bytes of ",
+          what);
+  return memory;
+}
 
 // Aligned to a cache line and full of earlier calls' data. Each thread keeps its largest request,
 // since fresh pages would cost a small call more than its arithmetic.

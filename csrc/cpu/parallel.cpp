@@ -1,10 +1,30 @@
 #include "cpu/parallel.h"
 
 #include <algorithm>
+#include <cfenv>
 #include <exception>
 #include <vector>
 
 namespace dwconv3d::cpu {
+namespace {
+
+// Threads that were started before torch.set_flush_denormal() do not follow it, and a result must
+// not depend on which thread drew its task.
+class BorrowedEnvironment {
+ public:
+  explicit BorrowedEnvironment(const std::fenv_t& lent) {
+    std::fegetenv(&own_);
+    std::fesetenv(&lent);
+  }
+  ~BorrowedEnvironment() { std::fesetenv(&own_); }
+  BorrowedEnvironment(const BorrowedEnvironment&) = delete;
+  BorrowedEnvironment& operator=(const BorrowedEnvironment&) = delete;
+
+ private:
+  std::fenv_t own_{};
+};
+
+}  // namespace
 
 std::optional<int64_t> Tasks::next() {
   for (; finished_ < ranges_.size(); ++finished_) {
@@ -29,7 +49,10 @@ void share_tasks(const Threads& threads, int64_t count, const std::function<void
     ranges[call].end = count * (call + 1) / calls;
   }
   std::vector<std::exception_ptr> errors(calls);
+  std::fenv_t callers{};
+  std::fegetenv(&callers);
   threads.run(calls, [&](int call) {
+    const BorrowedEnvironment environment(callers);
     try {
       Tasks tasks(ranges, call);
       work(tasks);

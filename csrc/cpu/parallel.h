@@ -30,8 +30,9 @@ class Tasks {
   size_t finished_ = 0;
 };
 
-// Calls `work` on up to `count` threads, which between them draw each index below `count` once. An
-// exception, which can only be a failed allocation, is thrown again on the calling thread.
+// Calls `work` on up to `count` threads, which between them draw each index below `count` once.
+// They have the caller's floating-point environment. An exception, which can only be a failed
+// allocation, is thrown again on the calling thread.
 void share_tasks(const Threads& threads, int64_t count, const std::function<void(Tasks&)>& work);
 
 template <typename Task>

@@ -1,9 +1,12 @@
 """The vector kernels of every instruction set that this processor has, through the operators."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 from dwconv3d import _cpu
+from tests.api.twins import run_python
 from tests.support.calls import check, forward, run
 from tests.support.cases import GEOMETRIES, HALF_DTYPES, case, each_case, each_dtype, each_layout
 from tests.support.operands import draw, normal, place_all
@@ -34,6 +37,15 @@ def test_the_fastest_instruction_set_is_the_default(monkeypatch):
     monkeypatch.delenv("DWCONV3D_CPU_ISA", raising=False)
     assert _cpu.isa() == _cpu.available_isas()[0]
     assert _cpu.available_isas()[-1] == "portable"
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")
+def test_instruction_sets_are_those_that_the_operating_system_reports():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    avx2 = {"avx2", "fma", "f16c"}
+    needs = {"avx512": avx2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}, "avx2": avx2}
+    expected = [name for name, wanted in needs.items() if wanted <= flags]
+    assert _cpu.available_isas() == [*expected, "portable"]
 
 
 @each_dtype([torch.float32, torch.float64])
@@ -109,3 +121,33 @@ def test_every_16_bit_value_rounds_as_torch_does(isa, dtype, channels_last):
     expected = (x.float() * 1.5).to(dtype)
     assert torch.equal(y.isnan(), expected.isnan())
     assert_exact("y", y.masked_fill(y.isnan(), 0), expected.masked_fill(expected.isnan(), 0))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_every_thread_flushes_denormals_as_the_caller_does(dtype):
+    program = f"""
+import torch, dwconv3d
+torch.set_num_threads(2)
+x = torch.full((2, 64, 8, 32, 32), torch.finfo({dtype}).tiny / 16, dtype={dtype})
+weight = x.new_ones(64, 1, 3, 3, 3)
+assert dwconv3d.depthwise_conv3d(x, weight).all()
+if torch.set_flush_denormal(True):
+    results = [dwconv3d.depthwise_conv3d(x, weight) for _ in range(10)]
+    torch.set_flush_denormal(False)
+    assert not any(y.any() for y in results)
+assert dwconv3d.depthwise_conv3d(x, weight).all()
+"""
+    done = run_python("-c", program)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_failed_allocation_says_what_and_how_much():
+    program = """
+import resource, torch, dwconv3d
+torch.set_num_threads(1)
+x, weight = torch.ones(1, 1, 1, 1, 2**25).double(), torch.ones(1, 1, 1, 1, 2**25).double()
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**26, -1))
+dwconv3d.depthwise_conv3d(x, weight)
+"""
+    assert "could not allocate 268435456 bytes of weights" in run_python("-c", program).stderr

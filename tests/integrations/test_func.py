@@ -173,3 +173,18 @@ def test_transforms_under_autocast(transform):
     expected = transform(ours(PLAIN))(*tensors)
     assert not torch.equal(actual.float(), expected)
     assert (actual - expected).norm() / expected.norm() < 1e-2
+
+
+@pytest.mark.parametrize("mapped", [(0, None), (None, 0), (0, 0)])
+def test_vmap_over_an_empty_axis(mapped):
+    shapes = (2, 4, 3, 3, 3), (4, 1, 3, 3, 3)
+    x, weight = (
+        torch.ones(*[0] * (axis == 0), *shape) for shape, axis in zip(shapes, mapped, strict=True)
+    )
+
+    def convolve(x, weight):
+        return dwconv3d.depthwise_conv3d(x, weight, padding=1)
+
+    gradients = torch.func.grad(lambda x, weight: convolve(x, weight).sum(), (0, 1))
+    assert torch.vmap(convolve, mapped)(x, weight).shape == (0, *shapes[0])
+    assert [g.shape[1:] for g in torch.vmap(gradients, mapped)(x, weight)] == list(shapes)

@@ -5,16 +5,26 @@
 
 namespace dwconv3d::cpu {
 
+// A tile that owns dy beyond every window may have rows of any length, and any number of them.
 template <typename S>
 void add_rows(const float* data, int64_t rows, int64_t pitch, int64_t length, float* sum) {
-  typename S::Floats total{};
+  constexpr int64_t kChain = 64;
+  typename S::Floats total{}, recent{};
+  int64_t parts = 0;
   for (int64_t row = 0; row < rows; ++row) {
-    // A sum for each row keeps the chains short, and lets the processor overlap them.
-    typename S::Floats part{};
-    for (int64_t i = 0; i < length; i += S::kLanes) part += load<S>(data + row * pitch + i);
-    total += part;
+    for (int64_t i = 0; i < length;) {
+      // A sum for each piece of a row keeps the chains short, and lets the processor overlap them.
+      typename S::Floats part{};
+      const int64_t end = length < i + kChain * S::kLanes ? length : i + kChain * S::kLanes;
+      for (; i < end; i += S::kLanes) part += load<S>(data + row * pitch + i);
+      recent += part;
+      if (++parts % kChain != 0) continue;
+      const auto before = total;
+      total += recent;
+      recent -= total - before;
+    }
   }
-  store<S>(sum, load<S>(sum) + total);
+  store<S>(sum, load<S>(sum) + (total + recent));
 }
 
 // Kahan's summation, with the partial sum as its compensation term.

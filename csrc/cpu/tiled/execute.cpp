@@ -18,7 +18,7 @@ class Reduction {
   Reduction(const Plan& plan, const Tensors& tensors)
       : plan_(plan), tensors_(tensors), length_(plan.summary_floats()) {
     if (!plan.has_gradients() || plan.parts == 1) return;
-    summaries_.reset(new float[plan.groups * plan.parts * length_]);
+    summaries_ = allocate<float>(plan.groups * plan.parts * length_, "partial sums of dw and db");
     arrived_ = std::vector<std::atomic<int64_t>>(plan.groups);
   }
 
@@ -29,13 +29,14 @@ class Reduction {
     std::copy_n(summary, length_, first + task.part * length_);
     if (++arrived_[group] < plan_.parts) return;
 
-    std::vector<double> sums(length_);
+    const auto sums = allocate<double>(length_, "totals of dw and db");
+    std::fill_n(sums.get(), length_, 0.0);
     for (const float* next = first; next != first + plan_.parts * length_; next += length_) {
       for (int64_t i = 0; i < length_; ++i) sums[i] += next[i];
     }
-    std::vector<float> rounded(length_ + plan_.lanes());
-    std::ranges::copy(sums, rounded.begin());
-    store(group, rounded.data());
+    const auto rounded = allocate<float>(length_ + plan_.lanes(), "totals of dw and db");
+    std::fill_n(std::copy_n(sums.get(), length_, rounded.get()), plan_.lanes(), 0.0F);
+    store(group, rounded.get());
   }
 
  private:
