@@ -78,6 +78,12 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("layers", "--eager", action="store_true", help="on a GPU, time eager calls, not graphs")
     add("layers", "--no-peers", action="store_true", help="time dwconv3d alone")
+    add(
+        "layers",
+        "--kernel-names",
+        action="store_true",
+        help="profile the peers on a GPU, for the JSON; slows later timings",
+    )
     add("layers", "--chart", type=Path, metavar="FILE", help="draw the speed-ups as .png or .svg")
     add("steps", "--model", nargs="+", choices=steps.MODELS, default=list(steps.MODELS))
     add("steps", "--dtype", nargs="+", choices=DTYPES, default=["float32"])
@@ -136,7 +142,7 @@ def main(arguments: Sequence[str]) -> bool:
         parser.error("--chart shows speed-ups, so it needs the peers")
     return layer_times.run(
         layers,
-        Settings(*common, options.eager, not options.no_peers, kernel_names=bool(options.json)),
+        Settings(*common, options.eager, not options.no_peers, options.kernel_names),
         scale=options.scale if device.type == "cpu" and not options.shape else None,
         minutes=options.minutes,
         json_path=options.json,

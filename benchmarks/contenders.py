@@ -1,17 +1,15 @@
 """The implementations under measurement. Each turns a pass into a call without arguments."""
 
-import os
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 import dwconv3d
 from benchmarks.catalog import Layer, Mask
-from benchmarks.operands import Operands, Results, stock_conv, without_cudnn
-from dwconv3d import _cpu
+from benchmarks.operands import DTYPES, Operands, stock_conv
+from dwconv3d import _backends
+from dwconv3d._reference import Results, without_cudnn
 
 Call = Callable[[], Results]
 Contender = Callable[[Layer, Operands, Mask], Call]
@@ -125,15 +123,11 @@ def cudnn(layer: Layer, operands: Operands, mask: Mask) -> Call:
     }
 
 
-def tensor_cores(enabled: bool) -> AbstractContextManager[object]:
-    return mock.patch.dict(os.environ, DWCONV3D_TENSOR_CORES=str(int(enabled)))
-
-
 def plans(layer: Layer, dtype: str, layout: str, mask: Mask, device: torch.device) -> list[str]:
     """Our legal plans for a pass, the chosen one first."""
-    call = (layer.input_shape, layer.weight_shape, *layer.operator_geometry, layout == "NDHWC")
+    geometry = (*layer.operator_geometry, layout == "NDHWC")
     if device.type == "cuda":
-        from dwconv3d import _cuda
-
-        return _cuda.plans(_cuda.Problem(*call, dtype), mask, torch.cuda.current_device())
-    return [_cpu.plan(_cpu.Problem(*call, dtype), mask)]
+        device = torch.device("cuda", torch.cuda.current_device())
+    return _backends.plans(
+        device, DTYPES[dtype], layer.input_shape, layer.weight_shape, geometry, mask
+    )

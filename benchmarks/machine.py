@@ -4,8 +4,6 @@ import ctypes
 import functools
 import math
 import os
-import platform
-import re
 import subprocess
 import sys
 import tempfile
@@ -19,6 +17,7 @@ from benchmarks.catalog import Layer
 from benchmarks.operands import DTYPES
 from benchmarks.timing import Work, graph_seconds, wall_seconds
 from dwconv3d import _cpu
+from dwconv3d._versions import processor_name
 
 LAUNCH_SECONDS = 4e-6
 # Options of glibc's mallopt.
@@ -57,10 +56,7 @@ def describe(device: torch.device) -> str:
     if device.type == "cuda":
         cudnn = torch.backends.cudnn.version()
         return f"{torch.cuda.get_device_name()}, {software}, cuDNN {cudnn}"
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    name = named[1] if named else platform.machine()
-    return f"{name}, {torch.get_num_threads()} threads, {_cpu.isa()}, {software}"
+    return f"{processor_name()}, {torch.get_num_threads()} threads, {_cpu.isa()}, {software}"
 
 
 def _best_seconds(work: Work, device: torch.device) -> float:

@@ -11,7 +11,10 @@ import torch
 from benchmarks import contenders, timing
 from benchmarks.catalog import Layer
 from benchmarks.machine import floor_seconds
-from benchmarks.operands import LAYOUTS, RELATIVE_L2_BOUND, Reference, draw, stock_conv
+from benchmarks.operands import DTYPES, LAYOUTS, draw, reference_for, stock_conv
+from dwconv3d._reference import BOUNDS
+from dwconv3d._selfcheck import tensor_cores
+from dwconv3d._timing import wall_seconds
 
 OURS = "ours"
 ONE_THREAD = "ours 1 thread"
@@ -112,7 +115,7 @@ class Bench:
     def __init__(self, layer: Layer, settings: Settings) -> None:
         self.layer, self.settings = layer, settings
         self.drawn = draw(layer, settings.device)
-        self.reference = Reference(layer, self.drawn)
+        self.reference = reference_for(layer, self.drawn)
 
     def measure(
         self, contender: contenders.Contender, dtype: str, layout: str, pass_name: str, ours: bool
@@ -121,14 +124,14 @@ class Bench:
         try:
             call = contender(self.layer, self.drawn.to(dtype, layout), self.layer.mask(pass_name))
             error, worst = self.reference.error(call())
-            wrong = error > (RELATIVE_L2_BOUND[dtype] if ours else PEER_BOUND)
+            wrong = error > (BOUNDS[DTYPES[dtype]] if ours else PEER_BOUND)
             problem = f"wrong {worst}: relative error {error:.2g}" if wrong else ""
             if wrong and ours:
                 return Measurement(error=error, problem=problem)
             if settings.graphs:
                 seconds = timing.graph_seconds(call, settings.seconds)
             else:
-                seconds = timing.wall_seconds(call, settings.device, settings.seconds)
+                seconds = wall_seconds(call, settings.device, settings.seconds)
             if settings.device.type != "cuda":
                 return Measurement(seconds, error, problem)
             names = timing.cuda_kernel_names(call) if settings.kernel_names and not ours else []
@@ -151,10 +154,10 @@ class Bench:
             plan = self.plans(*key)[0]
             return dataclasses.replace(self.measure(contender, *key, ours=True), plan=plan)
 
-        with contenders.tensor_cores(False):
+        with tensor_cores(False):
             measured = {OURS: measure()}
         if self.settings.device.type == "cuda":
-            with contenders.tensor_cores(True):
+            with tensor_cores(True):
                 if self.plans(*key)[0] != measured[OURS].plan:
                     measured[TENSOR_CORES] = measure()
         elif torch.get_num_threads() > 1:

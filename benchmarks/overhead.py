@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import dwconv3d
 from benchmarks import machine, report
-from benchmarks.timing import Work, wall_seconds
+from dwconv3d._timing import Work, wall_seconds
 
 # The second has next to no arithmetic, so it is all host work.
 SHAPES = ((2, 16, 8, 8, 8), (1, 16, 1, 1, 1))

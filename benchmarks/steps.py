@@ -4,7 +4,6 @@ import copy
 import itertools
 import re
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 import dwconv3d
 from benchmarks import machine, report, timing
 from benchmarks.operands import DTYPES, LAYOUTS
+from dwconv3d._timing import seconds_each
 
 Shape = tuple[int, ...]
 
@@ -94,11 +94,7 @@ class Trainer:
         return {"output": output, "gradient": gradients}
 
     def seconds(self) -> float:
-        timing.synchronize(self.x.device)
-        start = time.perf_counter()
-        self.step()
-        timing.synchronize(self.x.device)
-        return time.perf_counter() - start
+        return seconds_each(self.step, self.x.device)
 
     def peak_bytes(self) -> int | None:
         """What a step adds at its peak; on a CPU, to the process's resident memory."""

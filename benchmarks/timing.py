@@ -1,38 +1,14 @@
-"""Clocks, and what else a call is measured by."""
+"""What a call on a GPU is measured by: graph replay, peak memory and its kernels' names."""
 
 import functools
 import statistics
-import time
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-Work = Callable[[], object]
+from dwconv3d._timing import Work
 
-CUDA_BATCH = 20  # Eager calls between two synchronisations.
 MOST_REPLAYS = 50
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-
-
-def wall_seconds(work: Work, device: torch.device, budget: float) -> float:
-    """The median time of an eager call that has run before. A slow one gets fewer samples."""
-    calls = CUDA_BATCH if device.type == "cuda" else 1
-    samples: list[float] = []
-    spent = 0.0
-    while spent < (budget if len(samples) >= 5 else 4 * budget):
-        synchronize(device)
-        start = time.perf_counter()
-        for _ in range(calls):
-            work()
-        synchronize(device)
-        samples.append(time.perf_counter() - start)
-        spent += samples[-1]
-    return statistics.median_low(samples) / calls
 
 
 @functools.cache

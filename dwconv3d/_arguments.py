@@ -88,6 +88,15 @@ def parse_padding(value: Any) -> Sides | None:
     return d, d, h, h, w, w
 
 
+def has_pairs(padding: Any) -> bool:
+    return isinstance(padding, (tuple, list)) and isinstance(padding[0], (tuple, list))
+
+
+def is_stock_padding(padding: Any, stride: Ints) -> bool:
+    """Whether `nn.Conv3d` takes a layer's stored padding."""
+    return not has_pairs(padding) and (padding != "same" or tuple(stride) == (1, 1, 1))
+
+
 def same_padding(size: Ints, kernel: Ints, stride: Ints, dilation: Ints) -> Sides:
     """The padding that gives `ceil(size / stride)`, with the odd element at the end."""
     sides: list[int] = []

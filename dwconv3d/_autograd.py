@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from . import _internals, _ops, _stock
+from . import _backends, _internals, _ops, _stock
 from ._geometry import Ints
 from ._internals import below_autograd, in_dual_level, nothing_intercepts, primal
-from ._ops import Gradients
+from ._ops import Gradients, raw_conv, raw_conv_backward
 
 # The caller's reverse and forward grad modes. They are given only under torch.func, where the
 # levels below this one must see them, and autograd.Function turns both off.
@@ -24,11 +24,9 @@ GradModes = tuple[bool, bool] | None
 _PRUNED_FROM_CPU = 1 << 16
 _PRUNED_FROM_CUDA = 1 << 24
 
-_conv = _internals.raw_call(_ops.conv)
-_conv_backward = _internals.raw_call(_ops.conv_backward)
 
-
-def _launch(operator: Callable[..., Any], modes: GradModes, *arguments: Any) -> Any:
+def launch(operator: Callable[..., Any], modes: GradModes, *arguments: Any) -> Any:
+    """Runs an operator's kernel, below autograd and autocast."""
     try:
         with below_autograd():
             if modes is None:
@@ -119,7 +117,7 @@ class DepthwiseConv3dFunction(torch.autograd.Function):
         modes: GradModes = None,
     ) -> Tensor:
         ctx.geometry = geometry = (stride, padding, dilation, transposed, channels_last)
-        output = _launch(_conv, modes, input, weight, bias, *geometry)
+        output = launch(raw_conv, modes, input, weight, bias, *geometry)
         needs = ctx.needs_input_grad
         ctx.set_materialize_grads(False)
         ctx.save_for_forward(input, weight, output)
@@ -143,7 +141,7 @@ class DepthwiseConv3dFunction(torch.autograd.Function):
         mask = _wanted(ctx, dy) if eager else ctx.needs_input_grad[:3]
         arguments = (dy, input, weight, dy.shape[1] // channels, size, *ctx.geometry, *mask)
         if eager and not torch.is_grad_enabled() and not in_dual_level():
-            gradients = _launch(_conv_backward, None, *arguments)
+            gradients = launch(raw_conv_backward, None, *arguments)
         else:
             gradients = _ops.conv_backward(*arguments)
         return (*gradients, None, None, None, None, None, None)
@@ -165,7 +163,7 @@ class DepthwiseConv3dGradients(torch.autograd.Function):
         ctx: Any, dy: Tensor, input: Tensor | None, weight: Tensor, *rest: Any
     ) -> Gradients:
         *options, modes = rest
-        gradients = _launch(_conv_backward, modes, dy, input, weight, *options)
+        gradients = launch(raw_conv_backward, modes, dy, input, weight, *options)
         ctx.sizes, ctx.geometry, ctx.mask = options[:2], options[2:7], options[7:]
         has_dx, has_dw, _ = ctx.mask
         need_dy, need_input, need_weight = ctx.needs_input_grad[:3]
@@ -236,7 +234,8 @@ _record_conv = _autograd_kernel(DepthwiseConv3dFunction)
 
 @_internals.left_uncompiled
 def _conv_kernel(*arguments: Any) -> Tensor:
-    if _internals.exporting_onnx():  # The exporter is retracing a graph that holds our operator.
+    # The exporter may be retracing a graph that holds our operator.
+    if _backends.stock_only or _internals.exporting_onnx():
         return _stock.conv_like_operator(*arguments)
     return _record_conv(*arguments)
 
@@ -251,7 +250,7 @@ def eager_conv(
 ) -> Tensor:
     """`_ops.conv` for plain tensors when nothing intercepts, without its Python kernel."""
     if not (torch.is_grad_enabled() or in_dual_level()) or torch.is_inference_mode_enabled():
-        return _launch(_conv, None, input, weight, bias, *geometry)
+        return launch(raw_conv, None, input, weight, bias, *geometry)
     alive = _internals.unwrap_if_dead
     return _apply_conv(
         alive(input), alive(weight), bias if bias is None else alive(bias), *geometry

@@ -67,29 +67,81 @@ def built_architectures() -> str:
     return ", ".join(f"sm_{number}" for number in cuda.architectures()) if cuda else "no GPU"
 
 
+def toolkit_version() -> str:
+    return "{}.{}".format(*divmod(cuda.toolkit_version() // 10, 100)) if cuda else "none"
+
+
+def _load_advice(error: str, index: int) -> str:
+    """The cause of a CUDA error from loading the kernels, and its fix."""
+    major, minor = torch.cuda.get_device_capability(index)
+    rebuild = (
+        f"set TORCH_CUDA_ARCH_LIST={major}.{minor} and run `{_REINSTALL}` in its source folder"
+    )
+    no_code = (
+        f"dwconv3d was built for {built_architectures()} and cuda:{index} is sm_{major}{minor}"
+    )
+    toolkit = f"CUDA {toolkit_version()}"
+    causes = {
+        "NoKernelImageForDevice InvalidDeviceFunction": f"{no_code};",
+        "InsufficientDriver CallRequiresNewerDriver InvalidKernelImage": (
+            f"the NVIDIA driver is too old for {toolkit}, which built dwconv3d; update the driver, "
+            "or point CUDA_HOME at a toolkit no newer than `nvidia-smi` shows,"
+        ),
+        "UnsupportedPtxVersion": (
+            f"{no_code}, and the driver is too old to compile the PTX of {toolkit}; update it, or"
+        ),
+        "InvalidPtx": f"{no_code}, and the driver failed to compile its PTX;",
+        "JitCompilerNotFound": f"{no_code}, and the driver's PTX compiler is not installed;",
+        "JitCompilationDisabled": f"{no_code}, and CUDA_DISABLE_PTX_JIT is set; unset it, or",
+    }
+    kind = error.removeprefix("cudaError")
+    cause = next((text for kinds, text in causes.items() if kind in kinds.split()), None)
+    return f"{cause or f'dwconv3d did not load on cuda:{index};'} {rebuild} ({error})"
+
+
 def cuda_obstacle(index: int) -> str | None:
     """Why CUDA device `index` has no kernels, with the fix."""
     if cuda is None:
         return cuda_absence
-    if not torch.cuda.is_available() or cuda.runs_on(index):  # Fake tensors need no device.
+    if not torch.cuda.is_available():  # Fake tensors need no device.
         return None
-    major, minor = torch.cuda.get_device_capability(index)
-    return (
-        f"dwconv3d was built for {built_architectures()} and cuda:{index} is sm_{major}{minor}; "
-        f"set TORCH_CUDA_ARCH_LIST={major}.{minor} and run `{_REINSTALL}` in its source folder"
+    error = cuda.load_error(index)
+    return None if error is None else _load_advice(error, index)
+
+
+def _ask(
+    question: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    input_shape: Sequence[int],
+    weight_shape: Sequence[int],
+    geometry: Sequence[Any],
+    mask: Sequence[bool] | None,
+) -> Any:
+    module = cuda if device.type == "cuda" else cpu
+    assert module is not None  # or the call would have fallen back
+    problem = module.Problem(input_shape, weight_shape, *geometry, _ops.dtype_name(dtype))
+    if module is cpu:
+        return module.plan(problem, mask)
+    return getattr(module, question)(
+        problem, mask, device.index if torch.cuda.is_available() else -1
     )
 
 
-def plans(
-    input: Tensor, weight: Tensor, geometry: Sequence[Any], mask: Sequence[bool] | None
-) -> list[str]:
-    """The legal plans of the forward pass, or with a mask of the backward; the chosen one first."""
-    module = cuda if input.is_cuda else cpu
-    assert module is not None  # or the call would have fallen back
-    problem = module.Problem(input.shape, weight.shape, *geometry, _ops.dtype_name(input.dtype))
-    if not input.is_cuda:
-        return [module.plan(problem, mask)]
-    return module.plans(problem, mask, input.device.index if torch.cuda.is_available() else -1)
+def plan(*call: Any) -> str:
+    """Takes device, dtype, both shapes, geometry and a mask, which is None for the forward pass."""
+    return _ask("plan", *call)
+
+
+def plans(*call: Any) -> list[str]:
+    """The same, followed by others that between them use every kernel that suits the call."""
+    found = _ask("plans", *call)
+    return [found] if isinstance(found, str) else found
+
+
+def families(description: str) -> set[str]:
+    """The first word of each launch in a plan."""
+    return {launch.split()[0] for launch in description.split(" + ")}
 
 
 def _is_transparent(kind: type) -> bool:
@@ -101,7 +153,7 @@ def _is_transparent(kind: type) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _find_obstacle(
+def find_obstacle(
     device: torch.device, dtype: torch.dtype, layout: torch.layout, *kinds: type
 ) -> str | None:
     for kind in kinds:
@@ -118,7 +170,7 @@ def _find_obstacle(
 
 @_internals.constant_under_compile
 def _obstacle(*facts: Any) -> str | None:
-    return _find_obstacle(*facts)
+    return find_obstacle(*facts)
 
 
 def fallback_reason(input: Tensor, weight: Tensor, other: Tensor | None) -> str | None:
@@ -130,6 +182,12 @@ def fallback_reason(input: Tensor, weight: Tensor, other: Tensor | None) -> str 
 _warned: set[str] = set()
 # `explain` reports a fallback, so it must get past it.
 explaining = ContextVar("explaining", default=False)
+# Set while `compare` times PyTorch, so that converted layers run as stock ones.
+stock_only = False
+
+
+def is_repairable(reason: str) -> bool:
+    return _REINSTALL in reason
 
 
 @_internals.constant_under_compile
@@ -141,6 +199,6 @@ def admit_fallback(reason: str) -> None:
         raise RuntimeError(
             f"dwconv3d: DWCONV3D_STRICT forbids the fallback to torch.nn.functional: {reason}"
         )
-    if _REINSTALL in reason and reason not in _warned:
+    if is_repairable(reason) and reason not in _warned:
         _warned.add(reason)
         warnings.warn(f"Using PyTorch's own convolution, because {reason}", stacklevel=2)

@@ -1,14 +1,18 @@
 """Switches a model's depthwise layers to our classes and back, by changing only their class."""
 
 import functools
+import inspect
+import warnings
+from types import MethodType
 from typing import Any, TypeVar
 
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from ._arguments import ArgumentError, transposed_padding
-from ._modules import DepthwiseConv3d, DepthwiseConvTranspose3d, has_pairs
+from ._arguments import ArgumentError, has_pairs, transposed_padding
+from ._graphs import graphs_in, replace_nodes, stock_nodes
+from ._modules import DepthwiseConv3d, DepthwiseConvTranspose3d
 
 Model = TypeVar("Model", bound=nn.Module)
 Layer = nn.Conv3d | nn.ConvTranspose3d
@@ -57,7 +61,52 @@ def _set_class(layer: nn.Module, kind: type) -> None:
     if parametrize.is_parametrized(layer):
         # Its properties live in a class made for it, which its deep copies share.
         kind = type(f"Parametrized{kind.__name__}", (kind,), dict(vars(type(layer))))
-    layer.__class__ = kind
+    before, layer.__class__ = type(layer), kind
+    # A wrapper, such as Accelerate's, keeps the forward that it wraps as a bound method.
+    for name, value in list(vars(layer).items()):
+        if isinstance(value, MethodType) and value.__self__ is layer:
+            for method in _COMPUTING_METHODS:
+                if value.__func__ is getattr(before, method, None):
+                    vars(layer)[name] = MethodType(getattr(kind, method), layer)
+
+
+def is_depthwise(layer: Layer) -> bool:
+    return layer.groups == layer.in_channels > 1
+
+
+def _ends_in_parent(method: Any) -> bool:
+    """Whether a `forward` calls `super().forward`, as mmcv's does."""
+    code = getattr(inspect.unwrap(method), "__code__", None)
+    return code is not None and {"super", "forward"} <= set(code.co_names)
+
+
+def _own_method(layer: Layer) -> str | None:
+    """One that would keep the layer from reaching our kernels."""
+    kinds = type(layer).__mro__
+    subclasses = kinds[: kinds.index(_stock_class(type(layer)))]
+    for name in _COMPUTING_METHODS:
+        methods = [vars(kind)[name] for kind in subclasses if name in vars(kind)]
+        if name in vars(layer) or not all(
+            name == "forward" and _ends_in_parent(m) for m in methods
+        ):
+            return name
+    return None
+
+
+def _stale_attribute(layer: Layer) -> str | None:
+    """One that no longer describes the layer, as after surgery, and that stock reads otherwise."""
+    # Reading a parametrized weight could change it, as spectral norm does.
+    weight = layer._parameters.get("weight")
+    if weight is not None and weight.dim() == 5:
+        if (weight.shape[0] != layer.groups) if layer.transposed else (weight.shape[1] != 1):
+            return "in_channels"
+        if layer.transposed and tuple(layer.kernel_size) != weight.shape[2:]:
+            return "kernel_size"
+    if layer.padding_mode != "zeros" and not layer.transposed:
+        sides = layer._reversed_padding_repeated_twice
+        if len(sides) != 6 or min(sides) < 0:
+            return "padding"
+    return None
 
 
 def skip_reason(layer: Layer) -> str | None:
@@ -68,14 +117,12 @@ def skip_reason(layer: Layer) -> str | None:
         return f"it is not depthwise: {layer.in_channels} input channels, groups={layer.groups}"
     if layer.in_channels == 1:
         return "it has one input channel, which makes it a dense convolution"
-    stock = _stock_class(type(layer))
-    for name in _COMPUTING_METHODS:
-        if name in vars(layer) or getattr(type(layer), name, None) is not getattr(
-            stock, name, None
-        ):
-            return f"it has a {name} of its own"
+    if (name := _own_method(layer)) is not None:
+        return f"it has a {name} of its own"
     if getattr(layer, "data_format", "NCDHW") != "NCDHW":
         return "it has a data_format attribute of its own"
+    if (name := _stale_attribute(layer)) is not None:
+        return f"its {name} does not describe what it computes"
     return None
 
 
@@ -88,12 +135,25 @@ def convert(model: Model) -> Model:
     """Switches every depthwise `nn.Conv3d` and `nn.ConvTranspose3d` in `model` to ours, in place.
 
     Only a layer's class changes, so its parameters, hooks, attributes and parametrizations stay.
-    `explain` says why a layer was left alone.
+    It warns of depthwise layers that it leaves, and `explain` says why of each.
     """
     require_module("model", model)
-    for layer in model.modules():
-        if isinstance(layer, Layer) and not isinstance(layer, OURS) and skip_reason(layer) is None:
-            _set_class(layer, _converted_class(parametrize.type_before_parametrizations(layer)))
+    chosen, left = [], []
+    for name, layer in model.named_modules():
+        if not isinstance(layer, Layer) or isinstance(layer, OURS):
+            continue
+        if (reason := skip_reason(layer)) is None:
+            chosen.append(layer)
+        elif is_depthwise(layer) or (isinstance(layer, LazyModuleMixin) and layer.groups > 1):
+            left.append(f"{name or 'the layer'}, because {reason}")
+    if left:
+        warnings.warn(
+            f"dwconv3d.convert left {len(left)} of {len(left) + len(chosen)} depthwise layers as "
+            f"they were, such as {left[0]}. dwconv3d.enable() reaches them without converting.",
+            stacklevel=2,
+        )
+    for layer in chosen:
+        _set_class(layer, _converted_class(parametrize.type_before_parametrizations(layer)))
     return model
 
 
@@ -111,7 +171,7 @@ def _stock_padding(layer: DepthwiseConv3d | DepthwiseConvTranspose3d) -> Any:
 
 
 def revert(model: Model) -> Model:
-    """Gives each of our layers in `model` its stock class, in place.
+    """Gives each of our layers in `model` its stock class, in place, and FX graphs stock calls.
 
     Raises, before it changes anything, if stock PyTorch cannot express one of them.
     """
@@ -134,6 +194,8 @@ def revert(model: Model) -> Model:
         raise ArgumentError(
             f"dwconv3d: cannot revert {name or 'the layer'}: PyTorch has no form for {obstacle}"
         )
+    for graph, nodes in [(graph, stock_nodes(name, graph)) for name, graph in graphs_in(model)]:
+        replace_nodes(graph, nodes)
     for layer, kind, padding in changes:
         _set_class(layer, kind)
         layer.padding = padding

@@ -1,5 +1,6 @@
 """The three public functions, and the one route from them and the modules to the operators."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, SupportsIndex
 
@@ -18,6 +19,10 @@ from ._internals import nothing_intercepts
 from ._ops import Gradients
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
+_INT8 = (torch.int8, torch.uint8, torch.qint8, torch.quint8)
+_WAYS_OUT = (
+    "Call dwconv3d.revert(model) first; dwconv3d.enable() speeds up a model that stays stock."
+)
 
 
 def _require_tensor(name: str, value: object) -> None:
@@ -46,7 +51,17 @@ def _refuse_mixed_dtypes(input: Tensor, weight: Tensor) -> None:
     )
 
 
+def warn_of_quantization() -> None:
+    warnings.warn(f"dwconv3d: quantization skips converted layers. {_WAYS_OUT}", stacklevel=3)
+
+
 def _fall_back(reason: str, input: Tensor, **others: Tensor | None) -> None:
+    weight = others["weight"]
+    if weight is not None and weight.is_floating_point() and input.dtype in _INT8:
+        raise RuntimeError(
+            f"dwconv3d: input is {_ops.dtype_name(input.dtype)}, but this layer is not quantized, "
+            f"as quantization skips converted layers. {_WAYS_OUT}"
+        )
     for name, tensor in others.items():
         if tensor is not None and tensor.device != input.device:
             _ops.require_same_device(name, tensor, "input", input)
@@ -67,8 +82,18 @@ def convolve(
     data_format: str,
     padding_mode: str = "zeros",
     output_size: Any = None,
+    mode_sides: Any = None,
 ) -> Tensor:
-    """Any of the package's convolutions. FX graphs call it by this name."""
+    """Any of the package's convolutions. FX graphs call it by this name.
+
+    `mode_sides` is the list that a stock layer hands to `F.pad` in a `padding_mode` other than
+    zeros, whatever its `padding` says. It does not apply to the forms of padding that stock lacks.
+    """
+    if mode_sides is not None:
+        if padding_mode != "zeros" and _arguments.is_stock_padding(padding, stride):
+            padding = tuple([(mode_sides[i], mode_sides[i + 1]) for i in (4, 2, 0)])
+        else:
+            mode_sides = None
     plain = (
         not is_dynamo_compiling()
         and type(input) in _PLAIN_TYPES
@@ -90,7 +115,11 @@ def convolve(
             output_size,
         )
         if proxies := _proxies(input, weight, bias):
-            return handle_torch_function(convolve, proxies, input, weight, bias, *options)
+            if type(proxies[0].tracer).__module__.startswith("torch.ao.quantization"):
+                warn_of_quantization()
+            return handle_torch_function(
+                convolve, proxies, input, weight, bias, *options, mode_sides
+            )
         _require_tensor("input", input)
         _require_tensor("weight", weight)
         if bias is not None:
@@ -114,7 +143,7 @@ def convolve(
         input = _to_ncdhw(input, ndhwc, batched)
 
     reason = _backends.fallback_reason(input, weight, bias)
-    stock = onnx or reason is not None
+    stock = onnx or reason is not None or _backends.stock_only
     channels_last = not stock and (ndhwc or is_channels_last(input) or is_channels_last(weight))
     if padding_mode != "zeros":
         input, sides = F.pad(input, _stock.pad_order(sides), padding_mode), _arguments.NO_PADDING

@@ -1,7 +1,8 @@
 """Every private torch name that the package uses, so that a new torch release is checked here."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -45,6 +46,41 @@ def nothing_intercepts() -> bool:
 def raw_call(operator: Any) -> Callable[..., Any]:
     """An operator overload without its Python `__call__`."""
     return operator._op
+
+
+without_torch_function = torch._C.DisableTorchFunction
+
+
+def current_kernel(operator: Any, key: str) -> Callable[..., Any]:
+    """What `operator` runs for this dispatch key now, whatever is registered later."""
+    return partial(torch.library.get_kernel(operator, key).call_boxed, _KeySet(getattr(_Key, key)))
+
+
+def remove_kernels(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def stock_memory_format(input: Tensor, weight: Tensor, *rest: Any) -> torch.memory_format:
+    """Of the results of `aten::convolution` on these arguments. It raises stock's own errors."""
+    backend = torch._C._select_conv_backend(input, weight, *rest)
+    return torch._C._conv_determine_backend_memory_format(input, weight, backend)
+
+
+def watching(observe: Callable[[Any, Sequence[Any]], None]) -> AbstractContextManager[Any]:
+    """Inside it, `observe(operator, arguments)` follows each operator that this thread runs."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Watcher(TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            result = func(*args, **(kwargs or {}))
+            observe(func, args)
+            return result
+
+    return Watcher()
 
 
 # Autograd and torch.func

@@ -1,5 +1,6 @@
 """Drop-in subclasses of `nn.Conv3d` and `nn.ConvTranspose3d`. Pickles hold this module's name."""
 
+import sys
 from typing import Any, Literal, SupportsIndex
 
 import torch
@@ -11,12 +12,13 @@ from ._arguments import (
     Size,
     integer,
     is_ndhwc,
+    is_stock_padding,
     parse_padding,
     require_groups,
     transposed_padding,
     triple,
 )
-from ._functional import convolve
+from ._functional import convolve, warn_of_quantization
 
 PaddingMode = Literal["zeros", "reflect", "replicate", "circular"]
 
@@ -41,15 +43,27 @@ def _stored_padding(padding: Padding) -> Any:
     return before if before == after else tuple(zip(before, after, strict=True))
 
 
-def has_pairs(padding: Any) -> bool:
-    return isinstance(padding, (tuple, list)) and isinstance(padding[0], (tuple, list))
-
-
 def _format_repr(data_format: str) -> str:
     return "" if data_format == "NCDHW" else f", data_format={data_format}"
 
 
-class DepthwiseConv3d(nn.Conv3d):
+class _ToolGuards(nn.Module):
+    """For tools that go by a layer's exact class, and would otherwise go wrong in silence."""
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        # PEFT builds an adapter's dense convolutions by calling the class of the layer it adapts.
+        if arguments and sys._getframe(1).f_globals.get("__name__", "").startswith("peft."):
+            stock = nn.Conv3d if issubclass(cls, nn.Conv3d) else nn.ConvTranspose3d
+            return getattr(cls, "_dwconv3d_original", stock)(*arguments, **keywords)
+        return super().__new__(cls)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "qconfig" and value is not None:
+            warn_of_quantization()
+        super().__setattr__(name, value)
+
+
+class DepthwiseConv3d(nn.Conv3d, _ToolGuards):
     """`nn.Conv3d` with ``groups=in_channels``, on the kernels of `depthwise_conv3d`.
 
     It takes the parent's arguments and has its parameters, initialisation and state dict.
@@ -77,14 +91,13 @@ class DepthwiseConv3d(nn.Conv3d):
     ) -> None:
         channels, filters = _channels(in_channels, out_channels, groups)
         steps, stored = triple("stride", stride, 1), _stored_padding(padding)
-        ours_only = has_pairs(stored) or (stored == "same" and steps != (1, 1, 1))
         ndhwc = is_ndhwc(data_format)
         super().__init__(
             channels,
             filters,
             triple("kernel_size", kernel_size, 1),
             steps,
-            0 if ours_only else stored,
+            stored if is_stock_padding(stored, steps) else 0,
             triple("dilation", dilation, 1),
             channels,
             bias,
@@ -109,13 +122,15 @@ class DepthwiseConv3d(nn.Conv3d):
             False,
             self.data_format,
             self.padding_mode,
+            None,
+            self._reversed_padding_repeated_twice,
         )
 
     def extra_repr(self) -> str:
         return super().extra_repr() + _format_repr(self.data_format)
 
 
-class DepthwiseConvTranspose3d(nn.ConvTranspose3d):
+class DepthwiseConvTranspose3d(nn.ConvTranspose3d, _ToolGuards):
     """`nn.ConvTranspose3d` with ``groups=in_channels``, on `depthwise_conv_transpose3d`'s kernels.
 
     It takes the parent's arguments and has its parameters, initialisation and state dict.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ._geometry import Ints, dense_strides, is_permutation, output_shape, require
-from ._internals import left_uncompiled
+from ._internals import left_uncompiled, raw_call
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
@@ -33,6 +33,7 @@ library.define(
 )
 conv = torch.ops.dwconv3d.conv.default
 conv_backward = torch.ops.dwconv3d.conv_backward.default
+raw_conv, raw_conv_backward = raw_call(conv), raw_call(conv_backward)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -48,6 +48,12 @@ def _sides(value: Any) -> list[int] | None:
     return [sizes[0], sizes[0], sizes[1], sizes[1], sizes[2], sizes[2]]
 
 
+def _is_stock(padding: Any, sides: list[int] | None, stride: Any) -> bool:
+    if torch.jit.isinstance(padding, tuple[tuple[int, int], tuple[int, int], tuple[int, int]]):
+        return False
+    return sides is not None or max(_ints("stride", stride)) == 1
+
+
 def convolve(
     input: Tensor,
     weight: Tensor,
@@ -61,13 +67,17 @@ def convolve(
     data_format: str,
     padding_mode: str = "zeros",
     output_size: list[int] | None = None,
+    mode_sides: list[int] | None = None,
 ) -> Tensor:
+    sides = _sides(padding)
+    if mode_sides is not None and padding_mode != "zeros" and _is_stock(padding, sides, stride):
+        sides = mode_sides[4:6] + mode_sides[2:4] + mode_sides[0:2]
     return torch.ops.dwconv3d.layer(
         input,
         weight,
         bias,
         _ints("stride", stride),
-        _sides(padding),
+        sides,
         _ints("output_padding", output_padding),
         groups,
         _ints("dilation", dilation),

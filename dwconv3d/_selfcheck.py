@@ -1,78 +1,31 @@
-"""`python -m dwconv3d check`: every kernel family, on every device present, against float64."""
+"""`python -m dwconv3d check`: every kernel, on every device present, against float64."""
 
 import itertools
 import os
+import re
+import sys
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _backends, _ops, _stock
-from ._arguments import Padding, Size, resolve, triple
+from . import _backends, _ops
+from ._backends import families
+from ._check_cases import CASES, REAL_CASES, Case
 from ._geometry import output_shape
+from ._reference import BOUNDS, Reference
 
-_BOUNDS = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 5e-4, torch.bfloat16: 4e-3}
 # The forward pass, then the fused backward and each of its halves.
 _PASSES = (None, (True, True, True), (True, False, False), (False, True, True))
 
 
-@dataclass(frozen=True)
-class Case:
-    shape: tuple[int, int, int, int, int]
-    kernel: Size
-    stride: Size = 1
-    padding: Padding = "same"
-    dilation: Size = 1
-    multiplier: int = 1
-    transposed: bool = False
-    tensor_cores: bool = False
-
-    @property
-    def weight_shape(self) -> tuple[int, ...]:
-        channels, multiplier = self.shape[1], self.multiplier
-        leading = (channels, multiplier) if self.transposed else (channels * multiplier, 1)
-        return (*leading, *triple("kernel", self.kernel, 1))
-
-    @property
-    def geometry(self) -> tuple[Any, ...]:
-        options = self.stride, self.padding, 0, self.dilation, self.transposed
-        return (*resolve(self.shape, self.weight_shape, *options), self.transposed)
-
-
-CASES = (
-    Case((2, 16, 4, 12, 32), 3),
-    Case((2, 14, 5, 9, 13), 3),
-    Case((2, 72, 4, 7, 7), 3),
-    Case((2, 16, 4, 10, 28), 3, (1, 2, 2), 1),
-    Case((1, 13, 7, 15, 16), 3, 2, 1),
-    Case((2, 16, 4, 14, 14), 3, (1, 4, 4), 1),
-    Case((1, 16, 4, 7, 8), 3, 2, 1, transposed=True),
-    Case((1, 16, 4, 8, 12), 5),
-    Case((1, 16, 6, 11, 16), 5, 2, 2),
-    Case((1, 16, 3, 5, 8), 5, 2, 2, transposed=True),
-    Case((1, 12, 4, 6, 8), 7),
-    Case((1, 2, 12, 13, 18), 11, padding=0),
-    Case((1, 12, 3, 5, 12), (3, 9, 11)),
-    Case((1, 16, 6, 7, 12), 3, dilation=2),
-    Case((2, 16, 2, 14, 14), (1, 5, 5)),
-    Case((2, 16, 8, 6, 12), (5, 1, 1)),
-    Case((2, 16, 4, 6, 8), 1, multiplier=4),
-    Case((2, 16, 4, 8, 10), 2, 2, 0),
-    Case((2, 3, 5, 6, 7), (2, 3, 4), (1, 2, 3), ((1, 0), (2, 2), (0, 3)), (2, 1, 1), multiplier=2),
-    Case((2, 2, 6, 32, 32), 5, tensor_cores=True),
-    Case((1, 2, 5, 29, 43), 5, tensor_cores=True),
-    Case((1, 2, 8, 28, 28), 7, tensor_cores=True),
-)
-
-
 @contextmanager
-def tensor_cores(enabled: bool) -> Iterator[None]:
+def tensor_cores(enabled: bool | None) -> Iterator[None]:
     previous = os.environ.get("DWCONV3D_TENSOR_CORES")
-    os.environ["DWCONV3D_TENSOR_CORES"] = str(int(enabled))
+    os.environ["DWCONV3D_TENSOR_CORES"] = "" if enabled is None else str(int(enabled))
     try:
         yield
     finally:
@@ -81,17 +34,15 @@ def tensor_cores(enabled: bool) -> Iterator[None]:
             os.environ["DWCONV3D_TENSOR_CORES"] = previous
 
 
-def families(description: str) -> set[str]:
-    """The first word of each launch in a plan."""
-    return {launch.split()[0] for launch in description.split(" + ")}
-
-
-def one_of_each_family(plans: Sequence[str]) -> dict[int, str]:
-    """The best plan of each family, by index: a small case need not make the planner choose it."""
-    first: dict[frozenset[str], int] = {}
-    for index, description in enumerate(plans):
-        first.setdefault(frozenset(families(description)), index)
-    return {index: plans[index] for index in first.values()}
+def worth_running(plans: Sequence[str], seen: set[str]) -> dict[int, str]:
+    """By index: the chosen plan, and each other that has a kernel not `seen` yet, which it adds."""
+    chosen = {}
+    for index, plan in enumerate(plans):
+        kernels = set(re.findall(r"(?:^|\+ )(\w+ [\w,]+(?: #\d+)?)", plan))
+        if index == 0 or kernels - seen:
+            chosen[index] = plan
+            seen |= kernels
+    return chosen
 
 
 @contextmanager
@@ -106,7 +57,7 @@ def _forced(index: int) -> Iterator[None]:
         _backends.cuda.force_plan(-1)
 
 
-def _problem(case: Case, exact: bool) -> tuple[list[Tensor], list[Tensor]]:
+def _problem(case: Case, exact: bool, device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
     """x, weight, bias and dy, in values that all four dtypes hold; then y, dx, dw and db."""
     generator = torch.Generator().manual_seed(0)
     shape = output_shape(case.shape, case.weight_shape, *case.geometry)
@@ -117,9 +68,8 @@ def _problem(case: Case, exact: bool) -> tuple[list[Tensor], list[Tensor]]:
     operands = [
         torch.randint(low, high, size, generator=generator).double() * unit for size in shapes
     ]
-    x, weight, bias = (tensor.clone().requires_grad_() for tensor in operands[:3])
-    y = _stock.conv(x, weight, bias, case.shape[1], *case.geometry)
-    return operands, [y.detach(), *torch.autograd.grad(y, (x, weight, bias), operands[3])]
+    operands = [tensor.to(device) for tensor in operands]
+    return operands, list(Reference(operands, case.geometry, whole=True).expected.values())
 
 
 def _run(
@@ -138,10 +88,11 @@ def _faults(
     for name, result, right in zip(("y", "dx", "dw", "db"), results, expected, strict=True):
         if result is None:
             continue
+        result = result.to(right.device)
         if exact:
-            if wrong := int((result.cpu() != right.to(result.dtype)).sum()):
+            if wrong := int((result != right.to(result.dtype)).sum()):
                 yield f"{wrong} of {name}'s {right.numel()} elements are wrong"
-        elif not (error := (result.cpu() - right).norm() / right.norm()) <= _BOUNDS[result.dtype]:
+        elif not (error := (result - right).norm() / right.norm()) <= BOUNDS[result.dtype]:
             yield f"{name} has a relative error of {error:.2g}"
 
 
@@ -157,30 +108,39 @@ def _calls(
         yield [x, operands[1].to(device, wide), operands[2].to(device, wide), dy], last
 
 
-def _check_case(case: Case, device: torch.device) -> Iterator[tuple[str, str | None]]:
+def _check_case(case: Case, device: torch.device, real: bool) -> Iterator[tuple[str, str | None]]:
     """Each call's plan, and what was wrong with its results, if anything."""
-    for exact in (True, False):
-        operands, expected = _problem(case, exact)
-        for (tensors, last), mask in itertools.product(_calls(operands, device, exact), _PASSES):
-            plans = _backends.plans(tensors[0], tensors[1], (*case.geometry, last), mask)
-            for index, plan in one_of_each_family(plans).items():
-                try:
-                    with _forced(index):
-                        results = _run(case, tensors, last, mask)
-                    fault = "; ".join(_faults(results, expected, exact))
-                except RuntimeError as error:
-                    fault = str(error)
-                call = f"{_ops.dtype_name(tensors[0].dtype)} {'NDHWC' if last else 'NCDHW'} {case}"
-                yield plan, f"{call}\n    {plan}\n    {fault}" if fault else None
+    # The dw of a real layer's fractions would overflow float16.
+    for exact in (True,) if real else (True, False):
+        operands, expected = _problem(case, exact, device if real else torch.device("cpu"))
+        for tensors, last in _calls(operands, device, exact):
+            x, weight = tensors[:2]
+            seen: set[str] = set()
+            for mask in _PASSES[:2] if real else _PASSES:
+                plans = _backends.plans(
+                    x.device, x.dtype, x.shape, weight.shape, (*case.geometry, last), mask
+                )
+                for index, plan in worth_running(plans[:1] if real else plans, seen).items():
+                    try:
+                        with _forced(index):
+                            results = _run(case, tensors, last, mask)
+                        fault = "; ".join(_faults(results, expected, exact))
+                    except RuntimeError as error:
+                        fault = str(error)
+                    call = f"{_ops.dtype_name(x.dtype)} {'NDHWC' if last else 'NCDHW'} {case}"
+                    yield plan, f"{call}\n    {plan}\n    {fault}" if fault else None
 
 
 def check_device(device: torch.device, cases: Sequence[Case]) -> bool:
-    """Prints each mismatch, then a line for each kernel family that ran."""
+    """Prints its progress and each mismatch, then a line for each kernel family that ran."""
     calls: Counter[str] = Counter()
     failures: Counter[str] = Counter()
-    for case in cases:
-        with tensor_cores(case.tensor_cores):
-            for description, fault in _check_case(case, device):
+    line_end = "\r" if sys.stdout.isatty() else "\n"
+    for index, case in enumerate(cases, 1):
+        print(f"[{index}/{len(cases)}] {device}", end=line_end, flush=True)
+        with tensor_cores(case.tensor_cores), warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*failed their probe")
+            for description, fault in _check_case(case, device, case in REAL_CASES):
                 calls.update(families(description))
                 if fault is not None:
                     failures.update(families(description))
@@ -192,14 +152,15 @@ def check_device(device: torch.device, cases: Sequence[Case]) -> bool:
 
 
 def check() -> bool:
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    passed = True
-    for device in (torch.device("cpu"), *gpus):
-        probe = torch.empty(0, device=device)
-        if (reason := _backends.fallback_reason(probe, probe, None)) is not None:
+    """A GPU that is visible and cannot be checked is a failure."""
+    passed = check_device(torch.device("cpu"), CASES)
+    for index in range(torch.cuda.device_count()):
+        device = torch.device("cuda", index)
+        usable = torch.cuda.is_available()
+        if reason := _backends.cuda_obstacle(index) if usable else "torch cannot use this GPU":
             print(f"{device!s:<8}NOT CHECKED: {reason}")
-            _backends.admit_fallback(reason)
+            passed = False
         else:
-            passed &= check_device(device, CASES)
+            passed &= check_device(device, [*CASES, *REAL_CASES])
     print("passed" if passed else "FAILED")
     return passed

@@ -1,8 +1,10 @@
 """`python -m dwconv3d`."""
 
+import contextlib
 import itertools
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ import torch
 import dwconv3d
 from dwconv3d import _backends, _ops, _selfcheck
 from dwconv3d.__main__ import main
+from dwconv3d._check_cases import CASES, REAL_CASES, Case
 from tests.api.twins import run_python
 from tests.emulator import library
 from tests.emulator.backend import emulated
@@ -68,7 +71,7 @@ def test_a_mismatch_fails_the_check(monkeypatch, capsys, spoil, words):
             spoil(dw)
         return dx, dw, db
 
-    monkeypatch.setattr(_selfcheck, "CASES", [_selfcheck.Case((1, 8, 3, 4, 5), 3)])
+    monkeypatch.setattr(_selfcheck, "CASES", [Case((1, 8, 3, 4, 5), 3)])
     monkeypatch.setattr(_ops, "conv_backward", spoiled)
     assert main(["check"]) == 1
     assert words in capsys.readouterr().out
@@ -79,41 +82,82 @@ def real_layers():
     for layer, tensor_cores in itertools.product(json.loads(LAYERS.read_text()), (False, True)):
         shape = (layer["batch"], layer["channels"], *layer["size"])
         names = ("kernel", "stride", "padding", "dilation", "multiplier", "transposed")
-        yield _selfcheck.Case(shape, *(layer[name] for name in names), tensor_cores)
+        yield Case(shape, *(layer[name] for name in names), tensor_cores)
 
 
-def planned_families(plans, cases, pick):
-    found = set()
-    for case, dtype, last in itertools.product(cases, _ops.DTYPES, (False, True)):
-        x, weight = (
-            torch.empty(s, dtype=dtype, device="meta") for s in (case.shape, case.weight_shape)
-        )
-        with _selfcheck.tensor_cores(case.tensor_cores):
-            for mask in _selfcheck._PASSES:
-                for plan in pick(plans(x, weight, (*case.geometry, last), mask)):
-                    found |= {(family, dtype, last, mask) for family in _selfcheck.families(plan)}
-    return found
+def test_a_gpu_that_cannot_be_checked_fails_the_check(monkeypatch, capsys):
+    monkeypatch.setattr(_selfcheck, "CASES", CASES[:1])
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(["check"]) == 1
+    assert "NOT CHECKED: torch cannot use this GPU\nFAILED\n" in capsys.readouterr().out
+
+    monkeypatch.delenv("DWCONV3D_STRICT")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(_backends, "cuda", None)
+    monkeypatch.setattr(_backends, "cuda_absence", "built without CUDA")
+    assert not _selfcheck.check()
+    assert "cuda:0  NOT CHECKED: built without CUDA" in capsys.readouterr().out
 
 
-def emulator_plans(x, weight, geometry, mask):
-    fields = library.raw_fields(x.shape, weight.shape, geometry, x.dtype, weight.dtype, mask)
+def emulator_plans(device, dtype, shape, weight_shape, geometry, mask):
+    fields = library.raw_fields(shape, weight_shape, geometry, dtype, dtype, mask)
     return [
         " + ".join(launch["text"] for launch in plan["launches"]) for plan in library.plans(fields)
     ]
 
 
-@pytest.mark.parametrize("plans", [_backends.plans, emulator_plans], ids=["cpu", "emulator"])
-def test_the_check_reaches_every_family_that_a_real_layer_does(plans):
-    real = planned_families(plans, real_layers(), lambda legal: legal[:1])
-    checked = planned_families(
-        plans, _selfcheck.CASES, lambda legal: _selfcheck.one_of_each_family(legal).values()
-    )
-    assert real <= checked
+def planned(plans, cases, pick):
+    """Each plan that `pick` takes, with its dtype and layout."""
+    for case, dtype, last in itertools.product(cases, _ops.DTYPES, (False, True)):
+        seen = set()
+        call = (torch.device("cpu"), dtype, case.shape, case.weight_shape, (*case.geometry, last))
+        with _selfcheck.tensor_cores(case.tensor_cores):
+            for mask in _selfcheck._PASSES:
+                for plan in pick(plans(*call, mask), seen):
+                    yield plan, dtype, last
+
+
+def checked(legal, seen):
+    return _selfcheck.worth_running(legal, seen).values()
+
+
+def test_the_check_reaches_every_cpu_family_that_a_real_layer_does():
+    def families(cases, pick):
+        found = planned(_backends.plans, cases, pick)
+        return {(family, *rest) for plan, *rest in found for family in _backends.families(plan)}
+
+    assert families(real_layers(), lambda legal, _: legal[:1]) <= families(CASES, checked)
+
+
+def test_the_check_plans_every_march_instance():
+    types = {torch.float32: "float", torch.float16: "Half", torch.bfloat16: "BFloat16"}
+    reached = {
+        f"march<{instance}, {types[dtype]}>"
+        for plan, dtype, _ in planned(emulator_plans, CASES, checked)
+        for instance in re.findall(r"#(\d+)", plan)
+    }
+    compiled = {name.replace("dwconv3d::", "") for name in library.compiled_kernels()}
+    assert reached == {name for name in compiled if name.startswith("march")}
+
+
+def test_the_real_layers_opt_in_to_shared_memory_and_probe_the_tensor_cores():
+    plans = [plan for plan, *_ in planned(emulator_plans, REAL_CASES, lambda legal, _: legal[:1])]
+    assert max(int(size) for plan in plans for size in re.findall(r"(\d+) KB", plan)) > 48
+    assert any(plan.startswith("mma") for plan in plans)
 
 
 @pytest.mark.slow
-def test_the_cuda_kernels_pass_the_check_on_the_emulator(monkeypatch, capsys):
+def test_every_cuda_kernel_runs_and_passes_the_check_on_the_emulator(monkeypatch):
+    symbols = set()
+
+    @contextlib.contextmanager
+    def forced(index):
+        with emulated(library.Gpu(plan=index)) as ran:
+            yield
+        symbols.update(ran)
+
     monkeypatch.setattr(_backends, "plans", emulator_plans)
-    monkeypatch.setattr(_selfcheck, "_forced", lambda index: emulated(library.Gpu(plan=index)))
-    assert _selfcheck.check_device(torch.device("cpu"), _selfcheck.CASES)
-    assert "mma" in capsys.readouterr().out
+    monkeypatch.setattr(_selfcheck, "_forced", forced)
+    assert _selfcheck.check_device(torch.device("cpu"), CASES)
+    assert set(library.kernel_names(symbols)) == library.compiled_kernels()

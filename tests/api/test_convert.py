@@ -9,7 +9,15 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
 
-from dwconv3d import DepthwiseConv3d, DepthwiseConvTranspose3d, _cpu, convert, explain, revert
+from dwconv3d import (
+    DepthwiseConv3d,
+    DepthwiseConvTranspose3d,
+    _cpu,
+    convert,
+    depthwise_conv3d,
+    explain,
+    revert,
+)
 from tests.api.twins import assert_same_step, model_twins, operator_names, small_model, volume
 
 
@@ -25,7 +33,7 @@ class Initialised(nn.Conv3d):
 
 class OwnForward(Initialised):
     def forward(self, x):
-        return super().forward(x) + 1
+        return self._conv_forward(x, self.weight, None) + 1
 
 
 class OwnConvForward(Initialised):
@@ -235,3 +243,80 @@ def test_explain_leaves_no_trace_even_when_the_model_fails():
     assert all(a is b for a, b in zip(model.buffers(), buffers, strict=True))
     assert torch.equal(torch.get_rng_state(), rng)
     assert not any(layer._forward_hooks or layer._forward_pre_hooks for layer in model.modules())
+
+
+class EndsInParent(nn.Conv3d):
+    def forward(self, x):
+        return super().forward(2 * x)
+
+
+class EndsElsewhere(nn.Conv3d):
+    def forward(self, x):
+        return torch.conv3d(x, self.weight, self.bias, groups=self.groups)
+
+
+def test_a_forward_that_ends_in_the_parents_is_taken_and_others_are_warned_of_once():
+    layers = [kind(4, 4, 1, groups=4) for kind in (EndsInParent, EndsElsewhere, EndsElsewhere)]
+    original = nn.Sequential(*layers, nn.Conv3d(4, 4, 1)).double()
+    with pytest.warns(UserWarning, match=r"left 2 of 3 .* 1, because.*enable\(\)") as caught:
+        model = convert(copy.deepcopy(original))
+    assert len(caught) == 1
+    with operator_names() as names:
+        assert_same_step(model, original, volume())
+    assert names.count("dwconv3d::conv") == 1
+    assert type(revert(model)[0]) is EndsInParent
+
+
+@pytest.mark.parametrize("wrap", [lambda m: m, torch.jit.script, torch.fx.symbolic_trace])
+@pytest.mark.parametrize("padding", [1, "same"])
+def test_a_padding_mode_reads_what_stock_reads(wrap, padding):
+    original = nn.Conv3d(2, 2, 3, padding=padding, groups=2, padding_mode="replicate").double()
+    original._reversed_padding_repeated_twice = [1, 1, 1, 1, 2, 0]
+    model = wrap(convert(copy.deepcopy(original)))
+    assert_same_step(model, original, volume(1, 2, 6, 7, 8))
+
+
+@pytest.mark.parametrize(
+    ("layer", "changes", "call"),
+    [
+        (nn.Conv3d(4, 4, 1, groups=2), {"in_channels": 2}, {}),
+        (nn.ConvTranspose3d(4, 4, 1, groups=2), {"in_channels": 2}, {}),
+        (
+            nn.ConvTranspose3d(4, 4, 1, 2, groups=4),
+            {"kernel_size": (2, 2, 2)},
+            {"output_size": (6, 12, 10)},
+        ),
+        (
+            nn.Conv3d(4, 4, 1, groups=4, padding_mode="replicate"),
+            {"_reversed_padding_repeated_twice": [-1, 1] * 3},
+            {},
+        ),
+    ],
+)
+def test_a_layer_whose_attributes_mislead_is_left(layer, changes, call):
+    vars(layer.double()).update(changes)
+    with pytest.warns(UserWarning, match="does not describe what it computes"):
+        model = convert(copy.deepcopy(layer))
+    torch.testing.assert_close(model(volume(), **call), layer(volume(), **call))
+
+
+def test_revert_rewrites_an_fx_graph():
+    class Blur(nn.Module):
+        def forward(self, x):
+            return depthwise_conv3d(x, torch.ones(8, 1, 3, 3, 3).double(), padding="same")
+
+    padded = nn.Conv3d(8, 8, 3, padding=1, groups=8, padding_mode="circular").double()
+    original = nn.Sequential(small_model(), padded, Blur())
+    graph = revert(torch.fx.symbolic_trace(convert(copy.deepcopy(original))))
+    assert "dwconv3d" not in graph.code
+    assert_same_step(graph, original, volume())
+
+
+def test_revert_says_what_it_cannot_do_to_a_graph():
+    graph = torch.fx.symbolic_trace(DepthwiseConv3d(4, 4, 3, 2, "same"))
+    with pytest.raises(ValueError, match=r"cannot revert convolve.*'same'"):
+        revert(graph)
+    model = convert(small_model())
+    for graph in (torch.jit.script(model), torch.export.export(model, (volume(),)).module()):
+        with pytest.warns(UserWarning, match="cannot take our operators out"):
+            revert(graph)

@@ -125,16 +125,16 @@ def test_zero_turns_strict_mode_off(monkeypatch):
 
 
 def test_another_kind_of_device_has_no_kernel():
-    reason = _backends._find_obstacle(torch.device("mps"), torch.float32, torch.strided)
+    reason = _backends.find_obstacle(torch.device("mps"), torch.float32, torch.strided)
     assert reason == "there is no kernel for mps"
 
 
 @pytest.fixture
 def fresh_decisions(monkeypatch):
     monkeypatch.setattr(_backends, "_warned", set())
-    _backends._find_obstacle.cache_clear()
+    _backends.find_obstacle.cache_clear()
     yield
-    _backends._find_obstacle.cache_clear()
+    _backends.find_obstacle.cache_clear()
 
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="fake CUDA tensors need a CUDA torch")
@@ -165,17 +165,34 @@ def test_a_missing_cuda_build_warns_once_with_the_fix(monkeypatch, fresh_decisio
     assert outputs[1].is_cuda
 
 
-def test_a_build_for_another_gpu_names_the_fix(monkeypatch, fresh_decisions):
-    module = types.SimpleNamespace(architectures=lambda: [80, 90], runs_on=lambda index: index == 0)
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        ("NoKernelImageForDevice", "built for sm_80, sm_90 and cuda:1 is sm_120; set"),
+        ("InsufficientDriver", "driver is too old for CUDA 13.0.*update the driver"),
+        ("UnsupportedPtxVersion", "too old to compile the PTX of CUDA 13.0"),
+        ("JitCompilationDisabled", "CUDA_DISABLE_PTX_JIT is set"),
+        ("JitCompilerNotFound", "PTX compiler is not installed"),
+        ("InvalidPtx", "failed to compile its PTX"),
+        ("SomethingNew", "did not load on cuda:1.*cudaErrorSomethingNew"),
+    ],
+)
+def test_a_failure_to_load_names_its_cause_and_the_fix(monkeypatch, fresh_decisions, error, words):
+    module = types.SimpleNamespace(
+        architectures=lambda: [80, 90],
+        toolkit_version=lambda: 13000,
+        load_error=lambda index: f"cudaError{error}" if index == 1 else None,
+    )
     monkeypatch.setattr(_backends, "cuda", module)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (7, 5))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (12, 0))
     first, second = (
-        _backends._find_obstacle(torch.device("cuda", i), torch.float32, torch.strided)
+        _backends.find_obstacle(torch.device("cuda", i), torch.float32, torch.strided)
         for i in range(2)
     )
     assert first is None
-    assert "built for sm_80, sm_90 and cuda:1 is sm_75; set TORCH_CUDA_ARCH_LIST=7.5" in second
+    assert "set TORCH_CUDA_ARCH_LIST=12.0" in second
+    assert ("was built for" in second) == (error not in ("InsufficientDriver", "SomethingNew"))
     monkeypatch.delenv("DWCONV3D_STRICT")
-    with pytest.warns(UserWarning, match="sm_75"):
+    with pytest.warns(UserWarning, match=words):
         _backends.admit_fallback(second)

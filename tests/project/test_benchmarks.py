@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks import contenders, gpu_check, machine, steps
-from benchmarks.__main__ import main
+from benchmarks.__main__ import main, make_parser
 from benchmarks.catalog import PASSES, load_layers, parse_layer, scaled_down
-from benchmarks.operands import LAYOUTS, Reference, draw
+from benchmarks.operands import LAYOUTS, draw, reference_for
 
 SMALL = ["--device", "cpu", "--seconds", "0.0001", "--shape", "1x4x3x6x6 k3 s1x2x2 bias"]
 
@@ -109,7 +109,7 @@ def test_the_gpu_contenders_compute_the_layer(real_device, text, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     layer = parse_layer(text)
     drawn = draw(layer, real_device)
-    reference = Reference(layer, drawn)
+    reference = reference_for(layer, drawn)
     for layout, pass_name in itertools.product(LAYOUTS, PASSES):
         mask = layer.mask(pass_name)
         wanted = {"y"} if mask is None else set(itertools.compress(contenders.GRADIENTS, mask))
@@ -128,19 +128,58 @@ def test_whole_steps_agree_and_are_timed(monkeypatch, tmp_path):
     assert min(row["ours"]["seconds"], row["stock"]["seconds"]) > 0
 
 
-def test_gpu_check_goes_on_after_each_kind_of_failure(tmp_path):
-    plan = [
-        gpu_check.Step("exits", "a.log", [sys.executable, "-c", "raise SystemExit(3)"]),
-        gpu_check.Step("absent", "a.log", [str(tmp_path / "absent")]),
-        gpu_check.Step("hangs", "a.log", ["sleep", "60"], share=0.001),
-        gpu_check.Step("works", "b.log", ["echo", "figures"], share=1),
+def test_gpu_check_goes_on_after_each_kind_of_failure_and_adds_up_its_calls(tmp_path):
+    Step = gpu_check.Step
+    first = [
+        Step("exits", [sys.executable, "-c", "raise SystemExit(3)"]),
+        Step("absent", [str(tmp_path / "absent")]),
+        Step("hangs", ["sleep", "60"], share=0.001),
+        Step("works", ["echo", "figures"], share=1),
     ]
-    assert not gpu_check.run_steps(plan, tmp_path, minutes=1)
-    summary = (tmp_path / "summary.txt").read_text().splitlines()
-    exits, absent, hangs, works = summary[::2]
-    assert summary[-1].strip() == "figures"
-    assert exits.endswith("exit status 3")
-    assert absent.endswith("did not start")
-    assert hangs.endswith("out of time")
-    assert works.endswith("passed")
-    assert (tmp_path / "b.log").read_text().endswith("\nfigures\n")
+    gpu_check.run_steps(first, tmp_path, minutes=1)
+    verdicts = gpu_check.run_steps([Step("stops", ["echo", "[2/5] a layer"])], tmp_path, minutes=1)
+    assert {name: lines[0] for name, lines in verdicts.items()} == {
+        "exits": "FAILED",
+        "absent": "FAILED",
+        "hangs": "FAILED: out of time",
+        "works": "passed",
+        "stops": "partial, 2 of 5",
+    }
+    assert "figures" in (tmp_path / "summary.txt").read_text()
+    assert gpu_check.conclude(["works"], verdicts) == ("Every step passed", 0)
+    assert gpu_check.conclude(["works", "stops"], verdicts)[1] == 2
+    assert gpu_check.conclude(list(verdicts), verdicts) == ("FAILED: exits, absent, hangs", 1)
+
+
+@pytest.mark.parametrize("workers", [[], ["-n", "1"]])
+def test_gpu_check_names_failures_although_the_tests_are_killed(tmp_path, workers):
+    if workers:
+        pytest.importorskip("xdist")
+    (tmp_path / "test_four.py").write_text(
+        "import os, signal, time, pytest\n"
+        "ran = []\n"
+        "@pytest.mark.parametrize('n', range(4))\n"
+        "def test_it(n):\n"
+        "    ran.append(n)\n"
+        "    if len(ran) == 3:\n"
+        "        time.sleep(2)\n"
+        "        os.killpg(0, signal.SIGKILL)\n"
+        "    assert len(ran) != 2\n"
+    )
+    command = [sys.executable, "-m", "pytest", "-qq", "-p", "benchmarks.pytest_progress", *workers]
+    step = gpu_check.Step("tests", [*command, str(tmp_path / "test_four.py")])
+    gpu_check.execute(step, tmp_path / "log", None)
+    verdict, failure = gpu_check.judge(None, (tmp_path / "log").read_text())
+    assert verdict == "FAILED (partial, 2 of 4)"
+    assert "test_four.py::test_it[" in failure
+
+
+def test_gpu_check_times_tensor_core_layers_early_and_profiles_last(tmp_path):
+    steps = gpu_check.make_steps(tmp_path)
+    assert [step.name for step in steps[:4]] == ["gpu", "build", "check", "headline"]
+    assert {parse_layer(text).kernel[0] for text in gpu_check.HEADLINE} == {3, 5, 7}
+    assert [step for step in steps if "--kernel-names" in step.command] == steps[-1:]
+    for step in steps:
+        if step.command[1:3] == ["-m", "benchmarks"]:
+            words = [word.replace(gpu_check.MINUTES, "1") for word in step.command[3:]]
+            assert make_parser().parse_args(words).device == "cuda"

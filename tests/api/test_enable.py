@@ -1,0 +1,256 @@
+"""`enable`: stock models and functions on our kernels, with nothing else changed."""
+
+import io
+import pickle
+import random
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import func, nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+
+import dwconv3d
+from dwconv3d import _routing
+from tests.api.twins import operator_names, run_python, small_model, step, volume
+from tests.support.cases import DTYPES
+
+OURS = {"dwconv3d::conv", "dwconv3d::conv_backward"}
+
+
+@pytest.fixture(autouse=True)
+def disabled_afterwards():
+    yield
+    dwconv3d.disable()
+
+
+def routed(work):
+    """The results of `work` under `enable`, which must be stock's, and our operators that ran."""
+    expected = work()
+    with dwconv3d.enable(), operator_names() as names:
+        actual = work()
+    assert_close(actual, expected, check_stride=True)
+    return OURS & set(names)
+
+
+def is_routed():
+    before = _routing.counts[_routing.TAKEN]
+    small_model()(volume())
+    return _routing.counts[_routing.TAKEN] > before
+
+
+def test_it_switches_nests_and_restores():
+    assert not is_routed()
+    with dwconv3d.enable():
+        with dwconv3d.enable():
+            assert is_routed()
+        assert is_routed()
+    assert not is_routed()
+    dwconv3d.enable()
+    dwconv3d.enable()
+    with pytest.raises(KeyError), dwconv3d.enable():
+        dwconv3d.disable()
+        assert not is_routed()
+        raise KeyError
+    assert is_routed()
+    dwconv3d.disable()
+    dwconv3d.disable()
+    assert not is_routed()
+
+
+def test_it_prints_nothing():
+    program = "import dwconv3d as d; d.enable(); d.enable(); d.disable(); d.enable()"
+    done = run_python("-W", "error", "-c", program)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+def test_other_threads_are_routed_and_survive_switching():
+    model, x, stop, seen = small_model(), volume(), threading.Event(), []
+    expected = step(model, x)
+
+    def train():
+        seen.append(is_routed())
+        while not stop.is_set():
+            assert_close(step(model, x), expected)
+        seen.append("ended")
+
+    dwconv3d.enable()
+    thread = threading.Thread(target=train)
+    thread.start()
+    while not seen:
+        stop.wait(0.01)
+    for _ in range(200):
+        dwconv3d.disable()
+        dwconv3d.enable()
+        stop.wait(0.001)
+    stop.set()
+    thread.join()
+    assert seen == [True, "ended"]
+
+
+def test_a_backward_pass_after_disable_is_right():
+    model, x = small_model(), volume().requires_grad_()
+    with dwconv3d.enable():
+        y = model(x)
+    gradients = torch.autograd.grad(y.sin().sum(), [x, *model.parameters()])
+    assert_close(gradients, step(model, x)[1:])
+
+
+CALLERS = {
+    "module": lambda model: model,
+    "script": torch.jit.script,
+    "trace": lambda model: torch.jit.trace(model, volume()),
+    "fx": torch.fx.symbolic_trace,
+    "export": lambda model: torch.export.export(model, (volume(),)).module(),
+    "inductor": torch.compile,
+}
+
+
+@pytest.mark.parametrize("wrap", CALLERS.values(), ids=CALLERS)
+def test_every_caller_is_routed(wrap):
+    model, x = wrap(small_model()), volume()
+    assert routed(lambda: step(model, x)) == OURS
+
+
+@pytest.mark.parametrize("padding", ["same", "valid", 2])
+@pytest.mark.parametrize("mode", ["zeros", "replicate"])
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_every_padding_batched_or_not(padding, mode):
+    layer = nn.Conv3d(4, 4, (2, 3, 3), padding=padding, padding_mode=mode, groups=4).double()
+    for x in (volume(), volume()[0]):
+        assert routed(lambda x=x: step(layer, x)) == OURS
+
+
+def test_autocast_inference_mode_and_short_lists():
+    model, x = small_model(torch.float32), torch.ones(2, 4, 3, 6, 5)
+    weight = model[0].weight.detach().round()
+    with torch.autocast("cpu"):
+        assert routed(lambda: F.conv3d(x, weight, groups=4)) == {"dwconv3d::conv"}
+    with torch.inference_mode():
+        assert routed(lambda: model(x)) == {"dwconv3d::conv"}
+    assert routed(lambda: torch.convolution(x, weight, None, [1], [1], [1], False, [0], 4))
+
+
+def test_transforms_and_double_backward():
+    model, x = small_model(), volume()
+
+    def loss(parameters, sample):
+        return func.functional_call(model, parameters, sample).sin().sum()
+
+    parameters = dict(model.named_parameters())
+    assert routed(lambda: func.vmap(func.grad(loss), (None, 0))(parameters, x)) == OURS
+    assert routed(lambda: func.jvp(model, (x,), (x,))) == {"dwconv3d::conv"}
+    with dwconv3d.enable():
+        assert torch.autograd.gradgradcheck(model, volume(1, 4, 2, 3, 3).requires_grad_())
+
+
+def test_nothing_that_is_saved_mentions_us():
+    model, x = small_model(), volume()
+    with dwconv3d.enable():
+        traced, exported = torch.jit.trace(model, x), torch.export.export(model, (x,))
+        texts = [
+            str(traced.inlined_graph),
+            str(torch.jit.freeze(traced.eval()).graph),
+            str(exported.run_decompositions()),
+            make_fx(lambda x: step(model, x))(x).code,
+            pickle.dumps(model).decode("latin-1"),
+        ]
+        torch.onnx.export(model.float(), (x.float(),), file := io.BytesIO(), dynamo=False)
+    for text in [*texts, file.getvalue().decode("latin-1")]:
+        assert "conv" in text.lower()
+        assert "dwconv3d" not in text.replace(__file__, "").replace("dwconv3d/", "")
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.Conv1d(4, 4, 3, groups=4), (2, 4, 9)),
+        (lambda: nn.Conv2d(4, 4, 3, groups=4), (2, 4, 9, 9)),
+        (lambda: nn.Conv3d(4, 4, 3), (2, 4, 5, 5, 5)),
+        (lambda: nn.Conv3d(4, 4, 3, groups=2), (2, 4, 5, 5, 5)),
+        (lambda: nn.ConvTranspose3d(4, 4, 3, groups=2), (2, 4, 5, 5, 5)),
+        (lambda: nn.Conv3d(4, 4, 3, groups=4), (0, 4, 5, 5, 5)),
+        (lambda: nn.Conv3d(1, 48, 4, stride=2), (1, 1, 48, 48, 48)),
+    ],
+)
+def test_everything_else_is_stock_bit_for_bit(layer, shape):
+    layer, x = layer(), volume(*shape, dtype=torch.float32)
+    expected = step(layer, x)
+    with dwconv3d.enable(), operator_names() as names:
+        assert_close(step(layer, x), expected, rtol=0, atol=0, check_stride=True)
+    assert not OURS & set(names)
+
+
+def test_a_filter_on_one_channel_is_ours():
+    x, weight = volume(1, 1, 24, 24, 24), volume(1, 1, 7, 7, 7)
+    assert routed(lambda: F.conv3d(x.float().round(), weight.float().round(), padding=3))
+
+
+def outcome(x, weight, bias, options):
+    """Results, or the error."""
+    try:
+        y = torch.convolution(x, weight, bias, *options)
+        backward = torch.ops.aten.convolution_backward
+        return y, *backward(torch.ones_like(y), x, weight, bias.shape, *options, [True] * 3)
+    except (RuntimeError, ValueError, IndexError) as error:
+        return type(error), str(error)
+
+
+def test_random_calls_have_stocks_strides_and_errors(real_device):
+    rng = random.Random(0)
+
+    def sizes(*choices):
+        return [rng.choice(choices) for _ in range(3)]
+
+    def ones(*shape):
+        order = rng.choice([[0, 1, 2, 3, 4], [0, 2, 3, 4, 1], rng.sample(range(5), 5)])
+        tensor = torch.ones([shape[axis] for axis in order], dtype=dtype, device=real_device)
+        return tensor.permute([order.index(axis) for axis in range(5)])
+
+    errors, taken = 0, _routing.counts[_routing.TAKEN]
+    for _ in range(1000):
+        channels, multiplier, transposed = (
+            rng.choice([1, 2, 16]),
+            rng.choice([1, 2]),
+            rng.random() < 0.3,
+        )
+        dtype, filters = rng.choice(DTYPES), channels * multiplier
+        x = ones(rng.choice([1, 2]), channels, *sizes(1, 1, 3, 5))
+        weight = ones(*((channels, multiplier) if transposed else (filters, 1)), *sizes(1, 1, 2, 3))
+        bias = weight.new_ones(filters + (rng.random() < 0.03))
+        if rng.random() < 0.03:
+            weight = weight.to(rng.choice(DTYPES))
+        extra = sizes(0, 0, 0, 0, 1) if transposed else [0] * 3
+        options = (
+            sizes(1, 2),
+            sizes(*[0, 1] * 20, -1),
+            sizes(1, 1, 1, 2),
+            transposed,
+            extra,
+            channels,
+        )
+        expected = outcome(x, weight, bias, options)
+        with dwconv3d.enable():
+            actual = outcome(x, weight, bias, options)
+        if isinstance(expected[0], type):
+            errors += 1
+            assert actual == expected
+        else:
+            facts = [[(t.shape, t.stride(), t.dtype) for t in side] for side in (actual, expected)]
+            assert facts[0] == facts[1], (x.shape, x.stride(), weight.stride(), options)
+    assert errors > 100
+    assert _routing.counts[_routing.TAKEN] - taken > 200
+
+
+def test_explain_sees_functional_calls():
+    class Blur(nn.Module):
+        def forward(self, x):
+            return F.conv3d(x, x.new_ones(4, 1, 3, 3, 3), groups=4)
+
+    x = volume(dtype=torch.float32)
+    assert "dwconv3d.enable() would give it\n    forward: " in dwconv3d.explain(Blur(), x)
+    with dwconv3d.enable(), torch.inference_mode():
+        assert "through dwconv3d.enable()" in dwconv3d.explain(Blur(), x)
+        assert "convert" not in dwconv3d.explain(small_model(torch.float32), x)
