@@ -1,26 +1,72 @@
 #include "cpu/backend.h"
 
+#include <utility>
+#include <vector>
+
 #include "core/error.h"
-#include "cpu/direct.h"
+#include "cpu/gemm/execute.h"
 #include "cpu/isa.h"
 #include "cpu/memory.h"
+#include "cpu/tiled/cost.h"
 #include "cpu/tiled/execute.h"
 
 namespace dwconv3d::cpu {
 namespace {
 
-// db alone is the sum of dy, whatever the layer, so it need not visit the input's positions.
-Problem simplified(Problem problem, const std::optional<GradientMask>& mask) {
-  if (!mask || mask->input || mask->weight) return problem;
-  problem.channels = problem.filters();
-  problem.multiplier = 1;
-  problem.transposed = false;
-  for (Axis& axis : problem.axes) axis = {.input = axis.output, .output = axis.output};
+using Mask = std::optional<GradientMask>;
+
+// Below this, planning the other family would cost more than it could gain.
+constexpr double kSmallCycles = 100000;
+
+// The gemm family's estimates are the more hopeful for single filters, and the tiled one's for
+// many.
+double gemm_handicap(const Problem& problem) {
+  return problem.multiplier >= 8 && !problem.transposed ? 0.8 : 1.2;
+}
+
+Problem simplified(Problem problem, const Mask& mask) {
+  // db alone is the sum of dy, whatever the layer, so it need not visit the input's positions.
+  if (mask && !mask->input && !mask->weight) {
+    problem.channels = problem.filters();
+    problem.multiplier = 1;
+    problem.transposed = false;
+    for (Axis& axis : problem.axes) axis = {.input = axis.output, .output = axis.output};
+  }
+  // Samples lie like planes, and along an axis without a kernel they can share a tile.
+  Axis& depth = problem.axes[0];
+  const bool adjacent = problem.layout == Layout::kNDHWC || problem.filters() == 1;
+  if (adjacent && pass_axis<int64_t>(problem, 0, true).is_identity()) {
+    depth.input = depth.output *= std::exchange(problem.batch, 1);
+  }
   return problem;
 }
 
-std::optional<tiled::Plan> plan_for(const Problem& problem, const tiled::Pass& pass) {
-  return tiled::make_plan(problem, pass, kernels_for(active_isa()));
+// One tiled plan for all results, or else a product for each.
+struct Choice {
+  std::optional<tiled::Plan> tiled;
+  std::vector<gemm::Plan> products;
+  const char* refusal = nullptr;  // why there is no tiled plan
+};
+
+Choice choose(const Problem& layer, const Mask& mask) {
+  const Kernels& kernels = kernels_for(active_isa());
+  const Problem problem = simplified(layer, mask);
+  Choice choice{.tiled = tiled::make_plan(problem, mask, kernels), .products = {}};
+  const double tiled_cycles = choice.tiled ? tiled::estimate(*choice.tiled).total : 0;
+  if (choice.tiled && tiled_cycles < kSmallCycles) return choice;
+
+  using enum gemm::Product;
+  double cycles = 0;
+  for (const auto& [wanted, product] : {std::pair{!mask, kOutput},
+                                        {mask && mask->input, kGradInput},
+                                        {mask && mask->weight, kGradWeight},
+                                        {mask && mask->bias, kGradBias}}) {
+    if (!wanted) continue;
+    cycles += choice.products.emplace_back(gemm::make_plan(problem, product, kernels)).cycles;
+    if (choice.tiled && tiled_cycles < gemm_handicap(problem) * cycles) return {choice.tiled, {}};
+  }
+  return {std::nullopt, std::move(choice.products),
+          choice.tiled ? "it has no faster tiling" : tiled::refusal(problem, mask)};
 }
 
 void prepare_result(const Problem& problem, void* data, int64_t sample_elements) {
@@ -31,21 +77,22 @@ void prepare_result(const Problem& problem, void* data, int64_t sample_elements)
 }  // namespace
 
 void forward(const Problem& problem, const ForwardArgs& args, const Threads& threads) {
-  const auto plan = plan_for(problem, std::nullopt);
+  const Choice choice = choose(problem, std::nullopt);
   prepare_result(problem, args.output, problem.filters() * problem.output_volume());
-  if (!plan) return direct::forward(problem, args, threads);
+  for (const gemm::Plan& plan : choice.products) gemm::execute(plan, args, threads);
+  if (!choice.tiled) return;
   tiled::execute(
-      *plan,
+      *choice.tiled,
       {.source = args.input, .weight = args.weight, .bias = args.bias, .result = args.output},
       threads);
 }
 
-void backward(const Problem& layer, const BackwardArgs& args, const Threads& threads) {
-  const Problem problem = simplified(layer, args.mask());
-  const auto plan = plan_for(problem, args.mask());
+void backward(const Problem& problem, const BackwardArgs& args, const Threads& threads) {
+  const Choice choice = choose(problem, args.mask());
   prepare_result(problem, args.grad_input, problem.channels * problem.input_volume());
-  if (!plan) return direct::backward(problem, args, threads);
-  tiled::execute(*plan,
+  for (const gemm::Plan& plan : choice.products) gemm::execute(plan, args, threads);
+  if (!choice.tiled) return;
+  tiled::execute(*choice.tiled,
                  {.source = args.grad_output,
                   .input = args.input,
                   .weight = args.weight,
@@ -55,9 +102,16 @@ void backward(const Problem& layer, const BackwardArgs& args, const Threads& thr
                  threads);
 }
 
-std::string describe(const Problem& problem, const std::optional<GradientMask>& mask) {
-  const auto plan = plan_for(simplified(problem, mask), mask);
-  return plan ? concat(tiled::describe(*plan), " isa=", name(active_isa())) : "direct";
+PlanDescription describe(const Problem& problem, const Mask& mask) {
+  PlanDescription out;
+  if (problem.batch == 0) return out;
+  const Choice choice = choose(problem, mask);
+  if (choice.tiled) out.launches.push_back(tiled::describe(*choice.tiled));
+  for (const gemm::Plan& plan : choice.products) out.launches.push_back(gemm::describe(plan));
+  for (LaunchDescription& launch : out.launches)
+    launch.details += concat(" isa=", name(active_isa()));
+  if (!choice.tiled) out.refusals = {{"rows", choice.refusal}, {"lanes", choice.refusal}};
+  return out;
 }
 
 }  // namespace dwconv3d::cpu

@@ -3,8 +3,8 @@
 
 #include <functional>
 #include <optional>
-#include <string>
 
+#include "core/description.h"
 #include "core/problem.h"
 
 namespace dwconv3d::cpu {
@@ -16,9 +16,9 @@ struct Threads {
 };
 
 void forward(const Problem& problem, const ForwardArgs& args, const Threads& threads);
-void backward(const Problem& layer, const BackwardArgs& args, const Threads& threads);
+void backward(const Problem& problem, const BackwardArgs& args, const Threads& threads);
 
 // The kernels that a call would run; no mask means the forward pass.
-std::string describe(const Problem& problem, const std::optional<GradientMask>& mask);
+PlanDescription describe(const Problem& problem, const std::optional<GradientMask>& mask);
 
 }  // namespace dwconv3d::cpu

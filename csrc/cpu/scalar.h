@@ -63,13 +63,4 @@ inline void store_element(void* data, DType dtype, int64_t index, double value) 
   with_type(dtype, [&]<typename T>(T) { narrow(value, static_cast<T*>(data)[index]); });
 }
 
-// A weight or bias, rounded to the type of the activations.
-inline double load_parameter(const Problem& problem, const void* data, int64_t index) {
-  const double value = load_element(data, problem.parameter_dtype, index);
-  return with_type(problem.dtype, [&]<typename T>(T rounded) -> double {
-    narrow(value, rounded);
-    return widen(rounded);
-  });
-}
-
 }  // namespace dwconv3d::cpu

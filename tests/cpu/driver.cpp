@@ -1,19 +1,20 @@
 // Checks the vector kernels of every instruction set at hand, without torch, so that they can run
 // under sanitizers and emulated processors. Small integers make every sum exact, so the results
-// must equal the direct kernels', which the Python tests compare with PyTorch's.
+// must equal a plain loop's.
 //
 // Usage: cpu_driver [random trials] [seed]
 #include <cmath>
+#include <cstring>
 #include <iostream>
-#include <limits>
 #include <thread>
 
 #include "coverage.h"
-#include "cpu/direct.h"
+#include "cpu/gemm/execute.h"
 #include "cpu/isa.h"
 #include "cpu/memory.h"
 #include "cpu/scalar.h"
 #include "cpu/tiled/execute.h"
+#include "reference.h"
 #include "trials.h"
 
 namespace dwconv3d::cpu::testing {
@@ -53,7 +54,7 @@ void require_equal(const char* what, const Buffer& actual, const Buffer& expecte
   }
 }
 
-// A trial's operands, and its results by the direct kernels.
+// A trial's operands, and its right results.
 class Check {
  public:
   Check(const Trial& trial, Dice& dice)
@@ -65,47 +66,86 @@ class Check {
         bias_(small_integers(p_.parameter_dtype, trial.pass || dice.one_in(2) ? 0 : p_.filters(),
                              dice)),
         expected_(blank_results()) {
-    auto& [result, dw, db] = expected_;
-    if (trial.pass) {
-      direct::backward(p_,
-                       {dy_.data(), x_.data(), weight_.data(), result.data(), dw.data(), db.data()},
-                       kOneThread);
-    } else {
-      direct::forward(p_, {x_.data(), weight_.data(), bias_.data(), result.data()}, kOneThread);
+    std::vector<double> result(trial.pass ? x_.size : dy_.size), dw(weight_.size), db(p_.filters());
+    for (int64_t y = 0; y < dy_.size; ++y) {
+      db[filter_of(p_, y)] += dy_[y];
+      if (bias_.size > 0) result[y] = bias_[filter_of(p_, y)];
+    }
+    for_each_product(p_, [&](int64_t x, int64_t weight, int64_t y) {
+      result[trial.pass ? x : y] += weight_[weight] * (trial.pass ? dy_[y] : x_[x]);
+      if (trial.pass) dw[weight] += x_[x] * dy_[y];
+    });
+    for (const auto& [buffer, values] :
+         {std::pair{&expected_[0], &result}, {&expected_[1], &dw}, {&expected_[2], &db}}) {
+      for (int64_t i = 0; i < buffer->size; ++i) {
+        store_element(buffer->data(), buffer->dtype, i, (*values)[i]);
+      }
     }
   }
 
   // False if the trial's family has no plan for it.
-  bool run(const Kernels& kernels, const Threads& threads) {
+  bool run_tiled(const Kernels& kernels, const Threads& threads) {
     const auto plan = tiled::make_plan(p_, trial_.pass, kernels, trial_.limits);
     if (!plan) return false;
-    // A new thread's scratch is no larger than the plan asks for. Stale data must not show.
-    std::array<Buffer, 3> actual = blank_results();
-    std::thread([&] {
-      std::fill_n(thread_scratch(plan->scratch_floats()), plan->scratch_floats(),
-                  std::numeric_limits<float>::quiet_NaN());
+    Results actual = blank_results();
+    on_fresh_scratch(plan->scratch_floats(), [&] {
       tiled::execute(
           *plan,
           {trial_.pass ? dy_.data() : x_.data(), actual[1].size > 0 ? x_.data() : nullptr,
            actual[0].size > 0 ? weight_.data() : nullptr, bias_.data(), actual[0].data(),
            actual[1].data(), actual[2].data()},
           threads);
+    });
+    for (size_t i = 0; i < actual.size(); ++i) verify(actual, i, describe(*plan).text());
+    return true;
+  }
+
+  void run_gemm(const Kernels& kernels, const Threads& threads) {
+    using enum gemm::Product;
+    const std::array products{trial_.pass ? kGradInput : kOutput, kGradWeight, kGradBias};
+    Results actual = blank_results();
+    for (size_t i = 0; i < actual.size(); ++i) {
+      if (actual[i].size == 0) continue;
+      const gemm::Plan plan = gemm::make_plan(p_, products[i], kernels, trial_.gemm_limits);
+      on_fresh_scratch(plan.scratch_cells() * plan.cell_bytes() / 4, [&] {
+        if (trial_.pass) {
+          gemm::execute(plan,
+                        BackwardArgs{dy_.data(), x_.data(), weight_.data(), actual[0].data(),
+                                     actual[1].data(), actual[2].data()},
+                        threads);
+        } else {
+          gemm::execute(plan,
+                        ForwardArgs{x_.data(), weight_.data(), bias_.data(), actual[0].data()},
+                        threads);
+        }
+      });
+      verify(actual, i, describe(plan).text());
+    }
+  }
+
+ private:
+  using Results = std::array<Buffer, 3>;
+
+  // A new thread's scratch is no larger than the plan asks for. Stale data must not show.
+  static void on_fresh_scratch(int64_t floats, const std::function<void()>& work) {
+    std::thread([&] {
+      std::memset(thread_scratch(floats), 0xff, floats * sizeof(float));
+      work();
     }).join();
+  }
+
+  void verify(const Results& actual, size_t i, const std::string& plan) const {
     try {
-      require_equal(trial_.pass ? "dx" : "y", actual[0], expected_[0]);
-      require_equal("dw", actual[1], expected_[1]);
-      require_equal("db", actual[2], expected_[2]);
+      require_equal(std::array{trial_.pass ? "dx" : "y", "dw", "db"}[i], actual[i], expected_[i]);
     } catch (const std::runtime_error& error) {
       const Request& r = trial_.request;
       fail(error.what(), " for ", r.transposed ? "transposed " : "", name(r.layout), ' ',
            name(r.dtype), " input ", r.input_shape, " weight ", r.weight_shape, " stride ",
-           r.stride, " padding ", r.padding, " dilation ", r.dilation, " by ", describe(*plan));
+           r.stride, " padding ", r.padding, " dilation ", r.dilation, " by ", plan);
     }
-    return true;
   }
 
- private:
-  std::array<Buffer, 3> blank_results() const {
+  Results blank_results() const {
     const auto& pass = trial_.pass;
     return {Buffer{p_.dtype, pass ? (pass->input ? x_.size : 0) : dy_.size},
             Buffer{p_.parameter_dtype, pass && pass->weight ? weight_.size : 0},
@@ -115,7 +155,7 @@ class Check {
   Trial trial_;
   Problem p_;
   Buffer x_, dy_, weight_, bias_;
-  std::array<Buffer, 3> expected_;
+  Results expected_;
 };
 
 // Every 16-bit value, and the floats on and beside each tie between two of them.
@@ -153,7 +193,8 @@ void run(int64_t trials, uint64_t seed) {
   for (const Isa isa : available_isas()) {
     const Coverage coverage(kernels_for(isa));
     for (const Trial& trial : variant_trials()) {
-      require(Check(trial, dice).run(coverage.kernels(), kOneThread), "a variant has no plan");
+      require(Check(trial, dice).run_tiled(coverage.kernels(), kOneThread),
+              "a variant has no plan");
     }
     require(Coverage::missed().empty(), name(isa), " never reached ", Coverage::missed());
     check_conversions(kernels_for(isa), DType::kFloat16);
@@ -162,10 +203,17 @@ void run(int64_t trials, uint64_t seed) {
 
   int64_t planned = 0;
   for (int64_t i = 0; i < trials; ++i) {
-    Check check(random_trial(dice, 300000), dice);
+    Trial trial = random_trial(dice, 300000);
+    Check check(trial, dice);
     for (const Isa isa : available_isas()) {
-      planned += check.run(kernels_for(isa), i % 4 == 0 ? kThreeThreads : kOneThread) ? 1 : 0;
+      const Threads& threads = i % 4 == 0 ? kThreeThreads : kOneThread;
+      planned += check.run_tiled(kernels_for(isa), threads) ? 1 : 0;
+      check.run_gemm(kernels_for(isa), threads);
     }
+    if (i % 4 != 1) continue;
+    trial.request.dtype = trial.request.parameter_dtype = DType::kFloat64;
+    Check in_float64(trial, dice);
+    for (const Isa isa : available_isas()) in_float64.run_gemm(kernels_for(isa), kOneThread);
   }
   require(planned >= trials * std::ssize(available_isas()) * 9 / 10, "only ", planned,
           " runs had a plan");

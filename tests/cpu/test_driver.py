@@ -1,37 +1,23 @@
 """The torch-free driver, under sanitizers and as other compilers and processors run it.
 
-It compares random problems with the direct kernels, and fails if a kernel variant is not reached.
+It compares random problems with a plain loop, and fails if a kernel variant is not reached.
 """
 
-import os
 import platform
 import re
 import shutil
-import subprocess
-import sysconfig
 from pathlib import Path
 
 import pytest
 
 from dwconv3d import _cpu
+from tools.cmake import built, run
 
-HERE = Path(__file__).resolve().parent
-BUILD = HERE.parents[1] / "build" / "cpu"
 CROSS = "aarch64-linux-gnu"
 
 
-def run(*command):
-    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-    done = subprocess.run(command, env=os.environ | {"PATH": path}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 def build(name, target, *options):
-    """Each name has a folder of its own, so parallel tests do not collide."""
-    run("cmake", "-S", HERE, "-B", BUILD / name, "-G", "Ninja", *options)
-    run("ninja", "-C", BUILD / name, f"-j{os.cpu_count()}", target)
-    return BUILD / name / target
+    return built(target, *options, source=Path(__file__).parent, folder=f"cpu/{name}")
 
 
 def passed_isas(*command):

@@ -8,20 +8,24 @@ import torch
 from dwconv3d import _cpu
 from tests.api.twins import run_python
 from tests.support.calls import check, forward, run
-from tests.support.cases import GEOMETRIES, HALF_DTYPES, case, each_case, each_dtype, each_layout
+from tests.support.cases import GEOMETRIES, HALF_DTYPES, each_case, each_dtype, each_layout
 from tests.support.operands import draw, normal, place_all
 from tests.support.oracle import assert_exact, assert_results
+from tools.layers import make_layer
 
-VECTOR_DTYPES = [torch.float32, *HALF_DTYPES]
-
-# Several tiles and tasks each, in both families.
+# Several tiles and tasks each, in every family.
 TILED = {
-    "k3": case((1, 19, 9, 70, 75), 3),
-    "k3-stride2": case((1, 70, 9, 45, 45), 3, 2),
-    "k3-transposed": case((1, 5, 6, 50, 70), 3, 2, transposed=True),
-    "k3-dilated": case((2, 24, 13, 20, 21), 3, dilation=3),
-    "k511": case((1, 3, 9, 90, 101), (5, 1, 1)),
-    "k1-multiplier": case((2, 18, 7, 30, 33), 1, multiplier=4),
+    "k3": make_layer((1, 19, 9, 70, 75), 3),
+    "k3-stride2": make_layer((1, 70, 9, 45, 45), 3, 2),
+    "k3-transposed": make_layer((1, 5, 6, 50, 70), 3, 2, transposed=True),
+    "k3-dilated": make_layer((2, 24, 13, 20, 21), 3, dilation=3),
+    "k511": make_layer((1, 3, 9, 90, 101), (5, 1, 1)),
+    "k1-multiplier": make_layer((2, 18, 7, 30, 33), 1, multiplier=4),
+    "patches": make_layer((1, 2, 16, 32, 32), 8, 8, 0, multiplier=150),
+    "large-plane": make_layer((1, 1, 2, 50, 60), (1, 33, 33)),
+    "upsampling": make_layer(
+        (1, 3, 2, 8, 8), (1, 64, 64), (1, 32, 32), (0, 16, 16), transposed=True
+    ),
 }
 
 
@@ -57,7 +61,7 @@ def test_an_unknown_instruction_set_is_refused(monkeypatch, dtype):
 
 
 @each_layout
-@each_dtype(VECTOR_DTYPES)
+@each_dtype()
 def test_small_integers_are_exact(isa, dtype, channels_last):
     for layer in GEOMETRIES.values():
         check("cpu", layer, dtype, channels_last, placements=("offset-1",) * 4)
@@ -97,8 +101,8 @@ def test_an_earlier_call_leaves_nothing_in_scratch(isa, channels_last):
 @pytest.mark.parametrize("value", [0.1, 0.3, 0.7])
 def test_equal_terms_do_not_drift(isa, channels_last, value):
     """Equal terms all round the same way, so one float32 chain of them would be 1e-4 off."""
-    layer = case((1, 16, 21, 21, 22), 21, padding=0)
-    many = case((1, 16, 40, 64, 64), 3, padding=0)
+    layer = make_layer((1, 16, 21, 21, 22), 21, padding=0)
+    many = make_layer((1, 16, 40, 64, 64), 3, padding=0)
     for chosen, names in ((layer, ("y",)), (many, ("dw", "db"))):
         operands = draw(chosen, torch.float32).map(lambda tensor: tensor.fill_(value))
         results = run(chosen, place_all(operands, "cpu", channels_last), channels_last)
@@ -113,7 +117,7 @@ def test_equal_terms_do_not_drift(isa, channels_last, value):
 @each_dtype(HALF_DTYPES)
 def test_every_16_bit_value_rounds_as_torch_does(isa, dtype, channels_last):
     """Times 1.5, half the values are ties; subnormals, overflows and NaNs are among them."""
-    layer = case((1, 16, 16, 16, 16), 1, bias=False)
+    layer = make_layer((1, 16, 16, 16, 16), 1, bias=False)
     x = torch.arange(1 << 16).to(torch.int16).view(dtype).view(layer.shape)
     operands = draw(layer, dtype)._replace(x=x)
     operands.weight.fill_(1.5)
@@ -145,9 +149,10 @@ def test_a_failed_allocation_says_what_and_how_much():
     program = """
 import resource, torch, dwconv3d
 torch.set_num_threads(1)
-x, weight = torch.ones(1, 1, 1, 1, 2**25).double(), torch.ones(1, 1, 1, 1, 2**25).double()
+x, weight = torch.ones(1, 1, 1, 1, 2**26, dtype=torch.bfloat16), torch.ones(1, 1, 1, 1, 2**26)
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**26, -1))
-dwconv3d.depthwise_conv3d(x, weight)
+with torch.autocast("cpu"):
+    dwconv3d.depthwise_conv3d(x, weight)
 """
-    assert "could not allocate 268435456 bytes of weights" in run_python("-c", program).stderr
+    assert "could not allocate 134217728 bytes of rounded" in run_python("-c", program).stderr

@@ -1,13 +1,14 @@
-"""What the CPU planner promises: vector kernels, bounded scratch and enough tasks."""
+"""What the CPU planner promises: bounded scratch, enough tasks, and its reasons."""
 
 import dataclasses
 import itertools
-import re
 
 import pytest
+import torch
 
-from benchmarks.catalog import load_layers, parse_layer
-from dwconv3d import _cpu
+from dwconv3d import _backends, _cpu
+from tests.support.cases import DTYPES
+from tools.layers import load_layers, parse_layer
 
 PASSES = [None, (True, True, True), (True, False, False), (False, True, False)]
 SCRATCH_KIB = 4096
@@ -33,48 +34,54 @@ def isa(request, monkeypatch):
     monkeypatch.setenv("DWCONV3D_CPU_ISA", request.param)
 
 
-def plans(layer, dtypes=("float32", "bfloat16", "float16")):
-    for channels_last, dtype, mask in itertools.product((False, True), dtypes, PASSES):
-        geometry = (*layer.operator_geometry, channels_last, dtype)
-        yield _cpu.plan(_cpu.Problem(layer.input_shape, layer.weight_shape, *geometry), mask)
+def plans(layer, dtypes=(torch.float32, torch.bfloat16, torch.float16), masks=PASSES):
+    for channels_last, dtype, mask in itertools.product((False, True), dtypes, masks):
+        call = (layer.shape, layer.weight_shape, (*layer.operator_geometry, channels_last), mask)
+        yield from _backends.plans(torch.device("cpu"), dtype, *call)
 
 
-def figure(plan, name):
-    return int(re.search(rf" {name}=(\d+)", plan)[1])
-
-
-def test_no_listed_layer_runs_on_the_direct_kernels():
-    families = {plan.split()[0] for layer in load_layers() for plan in plans(layer)}
-    assert families == {"rows", "lanes"}
-
-
-@pytest.mark.parametrize("text", OTHERS)
-def test_nor_do_other_layers(text):
-    assert "direct" not in set(plans(parse_layer(text)))
+def figures(layer, name, **options):
+    return [launch.figures[name] for plan in plans(layer, **options) for launch in plan.launches]
 
 
 @pytest.mark.parametrize("factor", [1, 3, 30])
 def test_scratch_does_not_grow_with_the_volume(factor):
     for layer in load_layers():
-        grown = dataclasses.replace(layer, size=tuple(size * factor for size in layer.size))
-        for plan in plans(grown):
-            assert figure(plan, "scratch") <= SCRATCH_KIB, (layer.label, plan)
+        shape = (*layer.shape[:2], *(size * factor for size in layer.size))
+        grown = dataclasses.replace(layer, shape=shape)
+        assert max(figures(grown, "scratch_kib", dtypes=DTYPES)) <= SCRATCH_KIB, layer.label
+
+
+@pytest.mark.parametrize("text", OTHERS)
+def test_nor_does_it_pass_its_limit_on_other_layers(text):
+    assert max(figures(parse_layer(text), "scratch_kib", dtypes=DTYPES)) <= 2 * SCRATCH_KIB
 
 
 @pytest.mark.parametrize(
     "text", ["1x1x128x128x128 k3", "1x4x64x64x64 k5", "1x16x8x24x24 k7", "1x8x1x128x128 k1x15x15"]
 )
 def test_one_sample_of_few_channels_has_work_for_several_threads(text):
-    for plan in plans(parse_layer(text)):
-        assert figure(plan, "tasks") >= 4, plan
+    for plan in plans(parse_layer(text), DTYPES):
+        assert all(x.figures["tasks"] >= 4 for x in plan.launches if x.results != ["db"]), plan
 
 
 def test_a_huge_kernel_still_gets_whole_strips():
     for plan in plans(parse_layer("1x32x64x64x64 k27")):
-        height, width = map(int, re.search(r" tile=\d+x(\d+)x(\d+)", plan).groups())
-        assert max(height, width) >= 8, plan
+        (launch,) = plan.launches
+        assert max(launch.figures["tile_height"], launch.figures["tile_width"]) >= 8, plan
 
 
-def test_float64_and_strides_beyond_the_scratch_limit_run_on_the_direct_kernels():
-    assert set(plans(parse_layer("1x4x8x8x8 k3"), ["float64"])) == {"direct"}
-    assert "direct" in set(plans(parse_layer("1x4x2x2x2 k3 s1x10000x10000 transposed")))
+@pytest.mark.parametrize(
+    ("text", "dtype", "mask", "reason"),
+    [
+        ("1x4x8x8x8 k3", torch.float64, None, "no float64"),
+        ("1x4x2x64x64 k1x33x33", torch.float32, None, "too many taps"),
+        ("1x4x32x32x32 k8 s8 p0 m192", torch.float32, PASSES[1], "too many planes"),
+        ("1x4x1x2x2 k3 s1x10000x10000 transposed", torch.float32, None, "scratch"),
+        ("8x64x1x32x32 k1x32x32 p0", torch.float32, PASSES[1], "no faster tiling"),
+    ],
+)
+def test_matrix_products_take_what_the_tiled_families_refuse(text, dtype, mask, reason):
+    for plan in plans(parse_layer(text), [dtype], [mask]):
+        assert plan.families == {"gemm"}
+        assert reason in plan.refusals["rows"]

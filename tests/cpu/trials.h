@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/validate.h"
+#include "cpu/gemm/plan.h"
 #include "cpu/tiled/plan.h"
 
 namespace dwconv3d::cpu::testing {
@@ -15,6 +16,7 @@ struct Trial {
   Request request;
   tiled::Pass pass;
   tiled::Limits limits;
+  gemm::Limits gemm_limits{};
 };
 
 // Not std::uniform_int_distribution, whose numbers differ between standard libraries.
@@ -76,6 +78,13 @@ inline Trial random_trial(Dice& dice, int64_t budget) {
     trial.limits = {dice.among({tiled::Family::kRows, tiled::Family::kLanes}), dice.one_in(3),
                     dice.among({1, 2, 3, 5, 256, 256, 256}), dice.among({1.0, 500.0, 1e9}),
                     dice.among({0, 1 << 30})};
+    trial.gemm_limits = {dice.one_in(2),
+                         dice.among({0, 0, 1, 2, 5}),
+                         dice.among({3, 16, 256, 256}),
+                         dice.among({20, 100, 2048, 2048}),
+                         dice.among({3, 128, 128}),
+                         dice.among({30, 400, 1 << 16}),
+                         dice.among({1.0, 1e9})};
     return trial;
   }
 }

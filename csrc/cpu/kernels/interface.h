@@ -1,7 +1,7 @@
 // What the vector kernels do, in terms that need no instruction set. The code in tiled/ is compiled
 // once and describes work with these structs; the code in kernels/ is compiled for each set.
 //
-// Scratch is float32. A `stride` counts elements of a tensor, a `pitch` floats of scratch.
+// Scratch is float32.
 #pragma once
 
 #include <array>
@@ -10,14 +10,9 @@
 #include <span>
 
 #include "core/problem.h"
+#include "cpu/kernels/gemm_interface.h"
 
 namespace dwconv3d::cpu {
-
-struct Loop {
-  int64_t count = 1;
-  int64_t stride = 0;
-  int64_t pitch = 0;
-};
 
 // A copy between a tensor and scratch. Inside the two loops, tensor element `i * step + phase` is
 // lane `i % L` of the vector at `i / L * chunk_pitch + phase * phase_pitch`. One description thus
@@ -129,12 +124,12 @@ struct Kernels {
   // Adds to the vector `sum` the vectors of `rows` rows of `length` floats.
   void (*add_rows)(const float* data, int64_t rows, int64_t pitch, int64_t length,
                    float* sum) = nullptr;
-  // Moves `partials` into `totals`, leaving behind exactly what the addition rounded off.
-  void (*fold)(float* partials, float* totals, int64_t length) = nullptr;
+  std::array<GemmKernels, 4> gemms{};  // by DType
 
   const Sweeps& sweeps_for(Products products) const { return sweeps[static_cast<int>(products)]; }
   const Sweeps& sweeps_for(DType dtype) const { return unpacked_sweeps[static_cast<int>(dtype)]; }
   const Mover& mover_for(DType dtype) const { return movers[static_cast<int>(dtype)]; }
+  const GemmKernels& gemm_for(DType dtype) const { return gemms[static_cast<int>(dtype)]; }
 };
 
 extern const Kernels kAvx512Kernels;  // x86-64 only

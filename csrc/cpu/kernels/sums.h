@@ -28,13 +28,16 @@ void add_rows(const float* data, int64_t rows, int64_t pitch, int64_t length, fl
 }
 
 // Kahan's summation, with the partial sum as its compensation term.
-template <typename S>
-void fold(float* partials, float* totals, int64_t length) {
-  for (int64_t i = 0; i < length; i += S::kLanes) {
+template <typename S, typename Real>
+void fold(void* partial_sums, void* total_sums, int64_t length) {
+  auto* const partials = static_cast<Real*>(partial_sums);
+  auto* const totals = static_cast<Real*>(total_sums);
+  for (int64_t i = 0; i < length; i += kLanesOf<S, Real>) {
     const auto partial = load<S>(partials + i), before = load<S>(totals + i);
     const auto after = before + partial;
     store<S>(totals + i, after);
-    store<S>(partials + i, partial - (after - before));
+    // Past an infinity there is nothing to compensate, and the difference would be a NaN.
+    store<S>(partials + i, after * 0 == 0 ? partial - (after - before) : Vector<S, Real>{});
   }
 }
 

@@ -1,6 +1,8 @@
 // Instantiates every kernel for one instruction set.
 #pragma once
 
+#include "cpu/kernels/copy.h"
+#include "cpu/kernels/gemm.h"
 #include "cpu/kernels/sums.h"
 #include "cpu/kernels/sweep.h"
 #include "cpu/kernels/transfer.h"
@@ -24,6 +26,15 @@ constexpr Sweeps kUnpackedSweeps = kSweeps<S, Products::kResults, T>;
 template <typename S, typename T>
 constexpr Mover kMover{pack<S, T>, unpack<S, T>};
 
+template <typename S, typename T>
+constexpr GemmKernels kGemm{.lanes = kLanesOf<S, T>,
+                            .multiply = Multiplier<S, Sum<T>>::multiply,
+                            .dot = Multiplier<S, Sum<T>>::dot,
+                            .fold = fold<S, Sum<T>>,
+                            .load = BoxCopier<S, T, Direction::kLoad>::run,
+                            .store = BoxCopier<S, T, Direction::kStore>::run,
+                            .add = BoxCopier<S, Sum<T>, Direction::kAdd>::run};
+
 template <typename S>
 constexpr Kernels kKernels{
     .lanes = S::kLanes,
@@ -34,6 +45,6 @@ constexpr Kernels kKernels{
                         kUnpackedSweeps<S, BFloat16>},
     .movers = {kMover<S, float>, Mover{}, kMover<S, Half>, kMover<S, BFloat16>},
     .add_rows = add_rows<S>,
-    .fold = fold<S>};
+    .gemms = {kGemm<S, float>, kGemm<S, double>, kGemm<S, Half>, kGemm<S, BFloat16>}};
 
 }  // namespace dwconv3d::cpu

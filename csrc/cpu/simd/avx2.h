@@ -11,11 +11,15 @@ struct Avx2 {
   static constexpr bool kHasMasks = false;  // none for 16 bits, and slow stores before Zen 4
 
   using Floats = float __attribute__((vector_size(32)));
+  using Doubles = double __attribute__((vector_size(32)));
   using Words = uint32_t __attribute__((vector_size(32)));
   using Shorts = long long __attribute__((vector_size(16)));
 
   DWCONV3D_INLINE static Floats fma(Floats a, Floats b, Floats c) {
     return _mm256_fmadd_ps(a, b, c);
+  }
+  DWCONV3D_INLINE static Doubles fma(Doubles a, Doubles b, Doubles c) {
+    return _mm256_fmadd_pd(a, b, c);
   }
 
   DWCONV3D_INLINE static Words extend(Shorts v) { return Words(_mm256_cvtepu16_epi32(v)); }

@@ -11,11 +11,15 @@ struct Avx512 {
   static constexpr bool kHasMasks = true;
 
   using Floats = float __attribute__((vector_size(64)));
+  using Doubles = double __attribute__((vector_size(64)));
   using Words = uint32_t __attribute__((vector_size(64)));
   using Shorts = long long __attribute__((vector_size(32)));
 
   DWCONV3D_INLINE static Floats fma(Floats a, Floats b, Floats c) {
     return _mm512_fmadd_ps(a, b, c);
+  }
+  DWCONV3D_INLINE static Doubles fma(Doubles a, Doubles b, Doubles c) {
+    return _mm512_fmadd_pd(a, b, c);
   }
 
   // The all-lanes mask costs nothing, and avoids false warnings from GCC 12's unmasked forms.

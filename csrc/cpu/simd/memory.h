@@ -1,16 +1,24 @@
-// Loads and stores of whole and partial vectors, converting to and from float32.
+// Loads and stores of whole and partial vectors, converting to and from the type of sums.
 #pragma once
 
 #include "cpu/simd/prelude.h"
 
 namespace dwconv3d::cpu {
 
+// What sums of T run in, and a vector of that.
+template <typename T>
+using Sum = std::conditional_t<sizeof(T) == 8, double, float>;
+template <typename S, typename T>
+using Vector = std::conditional_t<sizeof(T) == 8, typename S::Doubles, typename S::Floats>;
+template <typename S, typename T>
+constexpr int kLanesOf = sizeof(T) == 8 ? S::kLanes / 2 : S::kLanes;
+
 // A vector as it lies in a tensor of T.
 template <typename S, typename T>
-using Stored = std::conditional_t<sizeof(T) == 4, typename S::Floats, typename S::Shorts>;
+using Stored = std::conditional_t<sizeof(T) == 2, typename S::Shorts, Vector<S, T>>;
 
 template <typename S, typename T>
-DWCONV3D_INLINE typename S::Floats decode(Stored<S, T> v) {
+DWCONV3D_INLINE Vector<S, T> decode(Stored<S, T> v) {
   if constexpr (std::is_same_v<T, Half>) {
     return S::from_half(v);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
@@ -21,7 +29,7 @@ DWCONV3D_INLINE typename S::Floats decode(Stored<S, T> v) {
 }
 
 template <typename S, typename T>
-DWCONV3D_INLINE Stored<S, T> encode(typename S::Floats v) {
+DWCONV3D_INLINE Stored<S, T> encode(Vector<S, T> v) {
   if constexpr (std::is_same_v<T, Half>) {
     return S::to_half(v);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
@@ -36,15 +44,15 @@ DWCONV3D_INLINE Stored<S, T> encode(typename S::Floats v) {
 }
 
 template <typename S, typename T>
-DWCONV3D_INLINE typename S::Floats load(const T* from) {
+DWCONV3D_INLINE Vector<S, T> load(const T* from) {
   Stored<S, T> v;
   std::memcpy(&v, from, sizeof(v));
   return decode<S, T>(v);
 }
 
 // Keeps a loaded vector in a register for its several uses, where GCC would load it again for each.
-template <typename S>
-DWCONV3D_INLINE typename S::Floats keep(typename S::Floats v) {
+template <typename S, typename V>
+DWCONV3D_INLINE V keep(V v) {
 #if defined(__x86_64__) && !defined(__clang__)
   asm("" : "+v"(v));
 #endif
@@ -52,7 +60,7 @@ DWCONV3D_INLINE typename S::Floats keep(typename S::Floats v) {
 }
 
 template <typename S, typename T>
-DWCONV3D_INLINE void store(T* to, typename S::Floats v) {
+DWCONV3D_INLINE void store(T* to, Vector<S, T> v) {
   const Stored<S, T> stored = encode<S, T>(v);
   std::memcpy(to, &stored, sizeof(stored));
 }

@@ -16,6 +16,7 @@ struct Portable {
   static constexpr bool kHasMasks = false;
 
   using Floats = float __attribute__((vector_size(16)));
+  using Doubles = double __attribute__((vector_size(16)));
   using Words = uint32_t __attribute__((vector_size(16)));
   using Shorts = uint16_t __attribute__((vector_size(8)));
 
@@ -25,10 +26,12 @@ struct Portable {
 
 #ifdef __aarch64__
   DWCONV3D_INLINE static Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+  DWCONV3D_INLINE static Doubles fma(Doubles a, Doubles b, Doubles c) { return vfmaq_f64(c, a, b); }
   DWCONV3D_INLINE static Floats from_half(Shorts v) { return vcvt_f32_f16(float16x4_t(v)); }
   DWCONV3D_INLINE static Shorts to_half(Floats v) { return Shorts(vcvt_f16_f32(v)); }
 #else
   DWCONV3D_INLINE static Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+  DWCONV3D_INLINE static Doubles fma(Doubles a, Doubles b, Doubles c) { return a * b + c; }
 
   // These two are the conversions of scalar.h, with selects for branches.
   DWCONV3D_INLINE static Floats from_half(Shorts v) {

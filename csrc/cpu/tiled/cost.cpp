@@ -1,6 +1,7 @@
 #include "cpu/tiled/cost.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/arithmetic.h"
 
@@ -9,6 +10,10 @@ namespace {
 
 constexpr double kStepCycles = 300;  // the march's own work for one plane
 constexpr double kRowCycles = 6;     // to start copying a row
+constexpr double kSweepCycles = 30;
+constexpr double kLineCycles = 8;
+constexpr double kFilterCycles = 2;  // to load one tap's vector
+constexpr double kCachedFloats = 512 * kFloatsPerKiB;
 
 double real(int64_t count) { return static_cast<double>(count); }
 
@@ -40,6 +45,24 @@ double transfer_cycles(const Plan& plan, const Side& side, const Extent& extent)
   return extent.all() * (6 + (plane > 256 ? (aliased ? 6 : 3) : 0) + (plane > 1024 ? 3 : 0));
 }
 
+// On average. A strip, or a vector along W, has the taps that meet data from any of its results.
+double taps_of_a_result(const Plan& plan, int a) {
+  const Relation& r = plan.axes[a].relation;
+  const int64_t together = plan.axes[a].lanes * (a == plan.slide ? plan.walk.longest_strip : 1);
+  const double step = real(r.dilation * r.lattices), all = real(r.taps) / real(r.input_dilation);
+  const double reach = real((r.sources - 1) * r.input_dilation + (together - 1) * r.stride) + step;
+  return std::min(all, reach / step / real(r.input_dilation));
+}
+
+// How many windows hold each source, on average.
+double overlap(const Tiling& axis) {
+  const Relation& r = axis.relation;
+  const double sources = real(ceil_div(r.sources, r.lattices));
+  const double window = real((axis.tile - 1) * r.stride + r.span()) / real(r.input_dilation);
+  return std::max(
+      1.0, real(ceil_div(axis.lattice_results(), axis.tile)) * std::min(window, sources) / sources);
+}
+
 }  // namespace
 
 // The largest of the FMA itself, its latency in a short strip, and its loads; then the loop's cost.
@@ -58,16 +81,32 @@ Cost estimate(const Plan& plan) {
   const Extent results = extent_of(plan, plan.result, &Relation::results);
   const double passes = plan.products() == Products::kBoth ? 2 : 1;
   double products = passes * results.all() * real(plan.source.multiplier);
-  for (const Tiling& axis : plan.axes)
-    products *= real(axis.relation.taps) / real(axis.relation.input_dilation);
+  for (const int a : {kD, kH, kW}) products *= taps_of_a_result(plan, a);
 
-  const double packing = transfer_cycles(plan, plan.source, sources);
-  const double total = packing + passes * transfer_cycles(plan, plan.result, results) +
-                       products * product_cycles(plan, plan.axes[plan.slide], plan.walk) +
-                       results.planes * kStepCycles;
-  const double members =
-      real(plan.problem.batch * ceil_div(plan.problem.channels, plan.member_channels()));
-  return {members * packing, members * total};
+  // Sweeps that outgrow the second-level cache wait for their weights and windows.
+  const double crowding = std::clamp(real(plan.scratch_floats()) / kCachedFloats, 1.0, 3.0);
+  const auto& [d, h, w] = plan.axes;
+  const Tiling &slide = plan.axes[plan.slide], &across = plan.axes[kH + kW - plan.slide];
+  const double planes = real(h.segments() * w.segments()) * real(d.relation.results);
+  const double strips =
+      real(std::min(plan.walk.phases, slide.tile) *
+           ceil_div(ceil_div(slide.tile, plan.walk.phases * slide.lanes), plan.walk.longest_strip));
+  const double sweeps = planes * strips * real(plan.result.multiplier) *
+                        std::ceil(taps_of_a_result(plan, kD) * real(plan.source.multiplier) /
+                                  real(plan.planes_per_sweep));
+  const double lines = sweeps * real(ceil_div(across.tile, across.lanes));
+
+  const double packing = transfer_cycles(plan, plan.source, sources) * overlap(h) * overlap(w);
+  const double transfers = plan.packed ? 1 : 0.5;
+  const double total =
+      crowding * (transfers * (packing + passes * transfer_cycles(plan, plan.result, results)) +
+                  products * product_cycles(plan, slide, plan.walk)) +
+      sweeps * kSweepCycles + lines * kLineCycles + planes * kStepCycles / real(plan.members);
+  const double members = real(ceil_div(plan.problem.channels, plan.member_channels()));
+  const double filters = real(plan.problem.multiplier * (plan.problem.taps() + 1)) *
+                         (plan.has_gradients() ? 4 : 1) * kFilterCycles * crowding;
+  const double batch = real(plan.problem.batch);
+  return {batch * members * packing, members * (batch * total + filters)};
 }
 
 }  // namespace dwconv3d::cpu::tiled

@@ -55,13 +55,14 @@ void GradientSums::count(int64_t terms) {
   terms_ += terms;
   if (terms_ < kTermsPerFold) return;
   if (!has_totals_) std::fill_n(totals_, plan_.filter_floats(), 0.0F);
-  plan_.kernels->fold(partials_, totals_, plan_.filter_floats());
+  plan_.kernels->gemm_for(DType::kFloat32).fold(partials_, totals_, plan_.filter_floats());
   terms_ = 0;
   has_totals_ = true;
 }
 
 const float* GradientSums::summarise() {
-  if (has_totals_) plan_.kernels->fold(partials_, totals_, plan_.filter_floats());
+  if (has_totals_)
+    plan_.kernels->gemm_for(DType::kFloat32).fold(partials_, totals_, plan_.filter_floats());
   float* const sums = has_totals_ ? totals_ : partials_;
   if (plan_.family == Family::kRows) {
     for (int64_t i = 0; i < plan_.summary_floats(); ++i) {

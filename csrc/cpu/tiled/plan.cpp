@@ -77,7 +77,7 @@ void choose_slide(Plan& plan) {
   plan.walk = plan.slide == kH ? along_h : along_w;
 }
 
-// The most slots by which the windows of an axis pass either end of the data.
+// The most cells by which the windows of an axis pass either end of the data.
 int64_t overhang(const Relation& r) {
   const int64_t last =
       floor_div((r.results - 1) * r.stride + r.span() - 1 - r.pad, r.input_dilation);
@@ -182,6 +182,17 @@ std::optional<Plan> plan_family(const Plan& common, Family family, const Limits&
   return plan_tile(common, family, true, limits);
 }
 
+const char* broken_limit(const Problem& problem, const Pass& pass,
+                         const std::array<Relation, 3>& axes) {
+  const auto& [d, h, w] = axes;
+  if (problem.dtype == DType::kFloat64) return "it has no float64 kernels";
+  if (h.taps * w.taps > kMaxPlaneTaps) return "a plane has too many taps for one float32 sum";
+  if (std::max(d.taps * (pass ? problem.multiplier : 1), d.input_dilation) > kMaxPlanes) {
+    return "a result has too many planes of taps for one float32 sum";
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 Products Plan::products() const {
@@ -201,17 +212,15 @@ int64_t Plan::scratch_floats() const {
 std::optional<Plan> make_plan(const Problem& problem, const Pass& pass, const Kernels& kernels,
                               const Limits& limits) {
   Plan common{.kernels = &kernels, .problem = problem, .pass = pass};
-  const auto [d, h, w] = relate_axes(problem, !pass);
+  const std::array<Relation, 3> relations = relate_axes(problem, !pass);
+  if (broken_limit(problem, pass, relations) != nullptr) return std::nullopt;
+  const auto& [d, h, w] = relations;
   const bool owns = common.has_bias_gradient();
   common.axes = {{{.relation = d, .owns_sources = owns},
                   {.relation = h, .owns_sources = owns},
                   {.relation = w, .owns_sources = owns}}};
   common.source = address(common, true);
   common.result = address(common, false);
-  if (problem.dtype == DType::kFloat64 || h.taps * w.taps > kMaxPlaneTaps ||
-      std::max(d.taps * common.source.multiplier, d.input_dilation) > kMaxPlanes) {
-    return std::nullopt;
-  }
   common.ring = std::min(ceil_div(d.span(), d.input_dilation), ceil_div(d.sources, d.lattices));
   common.filter_pitch = (problem.taps() + 1) * kernels.lanes;
   common.planes_per_sweep = std::max<int64_t>(
@@ -232,12 +241,26 @@ std::optional<Plan> make_plan(const Problem& problem, const Pass& pass, const Ke
   return plan;
 }
 
-std::string describe(const Plan& plan) {
+const char* refusal(const Problem& problem, const Pass& pass) {
+  const char* const limit = broken_limit(problem, pass, relate_axes(problem, !pass));
+  return limit != nullptr ? limit : "no tile fits its scratch memory";
+}
+
+LaunchDescription describe(const Plan& plan) {
   const auto& [d, h, w] = plan.axes;
-  return concat(plan.family == Family::kRows ? "rows" : "lanes", " tile=", d.tile, 'x', h.tile, 'x',
-                w.tile, " channels=", plan.group_channels, " strips=", "DHW"[plan.slide],
-                plan.packed ? "" : " unpacked", " tasks=", plan.groups * plan.parts,
-                " scratch=", ceil_div(plan.scratch_floats(), kFloatsPerKiB), "KiB");
+  const int64_t tasks = plan.groups * plan.parts;
+  const int64_t scratch = ceil_div(plan.scratch_floats(), kFloatsPerKiB);
+  return {plan.family == Family::kRows ? "rows" : "lanes",
+          result_names(!plan.pass, plan.pass && plan.pass->input, plan.has_weight_gradient(),
+                       plan.has_bias_gradient()),
+          concat("tile=", d.tile, 'x', h.tile, 'x', w.tile, " channels=", plan.group_channels,
+                 " strips=", "DHW"[plan.slide], plan.packed ? "" : " unpacked", " tasks=", tasks,
+                 " scratch=", scratch, "KiB"),
+          {{"tasks", tasks},
+           {"scratch_kib", scratch},
+           {"tile_height", h.tile},
+           {"tile_width", w.tile},
+           {"cycles", estimate(plan).total}}};
 }
 
 }  // namespace dwconv3d::cpu::tiled

@@ -4,8 +4,8 @@
 
 #include <array>
 #include <optional>
-#include <string>
 
+#include "core/description.h"
 #include "cpu/kernels/interface.h"
 #include "cpu/tiled/relation.h"
 
@@ -103,10 +103,12 @@ struct Limits {
   int64_t cached_bytes = 2 << 20;  // tensors this small gain nothing from prefetches
 };
 
-// Empty for float64, and where no tile fits the scratch limit.
 std::optional<Plan> make_plan(const Problem& problem, const Pass& pass, const Kernels& kernels,
                               const Limits& limits = {});
 
-std::string describe(const Plan& plan);
+// Why there is none.
+const char* refusal(const Problem& problem, const Pass& pass);
+
+LaunchDescription describe(const Plan& plan);
 
 }  // namespace dwconv3d::cpu::tiled

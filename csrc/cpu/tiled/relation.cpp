@@ -28,34 +28,34 @@ Segment Tiling::segment(int64_t index) const {
 
   // The last vector of a row is computed whole.
   const int64_t computed = lanes > 1 ? round_up(results, unit()) : std::max<int64_t>(results, 1);
-  Interval slots{ceil_div(shift, r.input_dilation),
+  Interval cells{ceil_div(shift, r.input_dilation),
                  floor_div(shift + (computed - 1) * r.stride + r.span() - 1, r.input_dilation) + 1};
-  Interval owned{slots.begin, slots.begin};
+  Interval owned{cells.begin, cells.begin};
   if (owns_sources) {
     owned.begin = start * r.stride / r.input_dilation;
     owned.end = index % tiles + 1 < tiles ? (start + tile) * r.stride / r.input_dilation : sources;
     owned.end = std::max(owned.begin, std::min(owned.end, sources));
-    slots = {std::min(slots.begin, owned.begin), std::max(slots.end, owned.end)};
+    cells = {std::min(cells.begin, owned.begin), std::max(cells.end, owned.end)};
   }
   // Source 0 starts a vector, so that only the end of a row needs a mask.
   const int64_t alignment = lanes > 1 ? lanes * r.stride : 1;
-  const int64_t origin = floor_div(slots.begin, alignment) * alignment;
-  const int64_t count = round_up(slots.end - origin, alignment);
-  const auto slot = [&](int64_t source) { return std::clamp<int64_t>(source - origin, 0, count); };
+  const int64_t origin = floor_div(cells.begin, alignment) * alignment;
+  const int64_t count = round_up(cells.end - origin, alignment);
+  const auto cell = [&](int64_t source) { return std::clamp<int64_t>(source - origin, 0, count); };
   return {.window = {.results = results,
-                     .slots = count,
+                     .cells = count,
                      .shift = shift - origin * r.input_dilation,
-                     .data = {slot(0), slot(sources)},
-                     .owned = {slot(owned.begin), slot(owned.end)}},
+                     .data = {cell(0), cell(sources)},
+                     .owned = {cell(owned.begin), cell(owned.end)}},
           .first_result = lattice + start * r.lattices,
           .first_source = source_lattice + origin * r.lattices};
 }
 
 // No window is wider than both the first and the last of its lattice, and another lattice's can
 // start one source earlier and end one later.
-int64_t Tiling::most_slots() const {
+int64_t Tiling::most_cells() const {
   const int64_t last = ceil_div(lattice_results(), tile) - 1;
-  return std::max(segment(0).window.slots, last > 0 ? segment(last).window.slots : 0) +
+  return std::max(segment(0).window.cells, last > 0 ? segment(last).window.cells : 0) +
          (relation.lattices > 1 ? 2 : 0);
 }
 

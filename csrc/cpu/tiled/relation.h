@@ -28,12 +28,12 @@ struct Relation : PassAxis<int64_t> {
 // Turns the dilation into lattices, if that leaves each lattice a result.
 void split_into_lattices(Relation& relation);
 
-// A tile along one axis. Its results count from 0, and so do the slots of its window of sources.
+// A tile along one axis. Its results count from 0, and so do the cells of its window of sources.
 struct Window {
   int64_t results = 0;
-  int64_t slots = 0;
+  int64_t cells = 0;
   int64_t shift = 0;  // minus the relation's pad, in these coordinates
-  Interval data{};    // the slots that are not padding
+  Interval data{};    // the cells that are not padding
   Interval owned{};   // those that this tile alone adds to the bias gradient
 
   bool operator==(const Window&) const = default;
@@ -55,7 +55,7 @@ struct Tiling {
   int64_t lattice_results() const;
   int64_t segments() const;
   Segment segment(int64_t index) const;
-  int64_t most_slots() const;
+  int64_t most_cells() const;
 
   // Chooses tiles of about equal size, as few as keep them within `limit` results or one unit.
   void limit_tile(int64_t limit);

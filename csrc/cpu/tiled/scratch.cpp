@@ -42,7 +42,7 @@ bool lay_out(const Plan& plan, Side& side, int64_t rows, int64_t columns, int64_
 // False if scratch would pass its limit.
 bool lay_out(Plan& plan) {
   const Tiling &h = plan.axes[kH], &w = plan.axes[kW];
-  return lay_out(plan, plan.source, h.most_slots(), w.most_slots(), w.relation.stride) &&
+  return lay_out(plan, plan.source, h.most_cells(), w.most_cells(), w.relation.stride) &&
          lay_out(plan, plan.result, h.tile, w.tile, w.relation.input_dilation) &&
          plan.scratch_floats() <= kScratchLimit;
 }

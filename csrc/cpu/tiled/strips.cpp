@@ -7,11 +7,11 @@
 namespace dwconv3d::cpu::tiled {
 namespace {
 
-int64_t window_position(const Plan& plan, int axis, int64_t slot) {
+int64_t window_position(const Plan& plan, int axis, int64_t cell) {
   if (!plan.packed)
-    return slot * plan.axes[axis].relation.lattices * plan.source.strides.axes[axis];
-  if (axis == kD) return slot % plan.ring * plan.source.plane_pitch;
-  return axis == kH ? slot * plan.source.row_pitch : plan.source.column(slot);
+    return cell * plan.axes[axis].relation.lattices * plan.source.strides.axes[axis];
+  if (axis == kD) return cell % plan.ring * plan.source.plane_pitch;
+  return axis == kH ? cell * plan.source.row_pitch : plan.source.column(cell);
 }
 
 int64_t result_position(const Plan& plan, int axis, int64_t result) {
@@ -67,12 +67,12 @@ void Strips::add_strip(const Plan& plan, int axis, const Walk& walk, int64_t res
   const Relation& r = tiling.relation;
   const auto first_run = static_cast<int32_t>(runs_.size());
 
-  // Tap t takes the first result to slot (base + t * dilation) / down, and the last `reach`
-  // further.
+  // Tap t takes the first result to cell (base + t * dilation) / input_dilation, and the last
+  // `reach` further.
   const int64_t base = result * r.stride + window_.shift;
-  const int64_t slot_step = walk.phases * tiling.lanes * r.stride / r.input_dilation;
+  const int64_t cell_step = walk.phases * tiling.lanes * r.stride / r.input_dilation;
   const int64_t reach =
-      ((count - 1) * slot_step + (tiling.lanes - 1) * r.stride) * r.input_dilation;
+      ((count - 1) * cell_step + (tiling.lanes - 1) * r.stride) * r.input_dilation;
   const Interval taps{
       std::max<int64_t>(0,
                         ceil_div(window_.data.begin * r.input_dilation - reach - base, r.dilation)),
@@ -86,15 +86,15 @@ void Strips::add_strip(const Plan& plan, int axis, const Walk& walk, int64_t res
     const auto add_run = [&](int64_t first, int64_t size) {
       const int64_t tap = start + first * walk.tap_step, scaled = base + tap * r.dilation;
       if (scaled % r.input_dilation != 0) return;
-      const int64_t slot = scaled / r.input_dilation,
-                    last_slot = slot + (count + size - 2) * slot_step;
-      const int64_t window = window_position(plan, axis, slot);
+      const int64_t cell = scaled / r.input_dilation,
+                    last_cell = cell + (count + size - 2) * cell_step;
+      const int64_t window = window_position(plan, axis, cell);
       const int64_t weight = r.weight_index(tap) * plan.lanes();
       for (int64_t copy = 0; copy < copies; ++copy) {
         runs_.push_back({window + copy * plan.source.member_pitch,
                          static_cast<int32_t>(weight + copy * plan.filter_pitch),
-                         static_cast<uint8_t>(size), slot < window_.data.begin,
-                         last_slot >= window_.data.end});
+                         static_cast<uint8_t>(size), cell < window_.data.begin,
+                         last_cell >= window_.data.end});
       }
     };
     split_evenly(ceil_div(taps.end - start, walk.tap_step), walk.longest_run, add_run);

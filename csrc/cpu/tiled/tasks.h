@@ -19,7 +19,7 @@ Interval channels_of(const Plan& plan, int64_t group);
 
 struct Tile {
   std::array<Window, 3> windows{};
-  int64_t source_origin = 0;  // the element of slot 0 on all axes, which may be padding
+  int64_t source_origin = 0;  // the element of cell 0 on all axes, which may be padding
   int64_t result_origin = 0;
 };
 

@@ -111,14 +111,14 @@ void PlaneTransfers::assign(const Plan& plan, int64_t channels, const Window& h,
 void clear_padding(const Plan& plan, const Window& h, const Window& w, float* plane) {
   const Side& side = plan.source;
   // In floats from the start of a row. Packing fills the vector in which the data end.
-  const auto floats = [&](int64_t slot) {
-    return round_up(ceil_div(slot, side.phases) * side.column_pitch, plan.lanes());
+  const auto floats = [&](int64_t cell) {
+    return round_up(ceil_div(cell, side.phases) * side.column_pitch, plan.lanes());
   };
-  const int64_t begin = floats(w.data.begin), end = floats(w.data.end), length = floats(w.slots);
+  const int64_t begin = floats(w.data.begin), end = floats(w.data.end), length = floats(w.cells);
   for (int64_t member = 0; member < side.phases * plan.members * side.multiplier; ++member) {
-    for (int64_t slot = 0; slot < h.slots; ++slot) {
-      float* const row = plane + member * side.member_pitch + slot * side.row_pitch;
-      const bool has_data = h.data.contains(slot);
+    for (int64_t cell = 0; cell < h.cells; ++cell) {
+      float* const row = plane + member * side.member_pitch + cell * side.row_pitch;
+      const bool has_data = h.data.contains(cell);
       std::fill(row, row + (has_data ? begin : length), 0.0F);
       if (has_data) std::fill(row + end, row + length, 0.0F);
     }

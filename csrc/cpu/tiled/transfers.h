@@ -7,7 +7,7 @@
 
 namespace dwconv3d::cpu::tiled {
 
-// The copies for one depth plane of a tile. Offsets count from slot 0 or result 0 of its windows.
+// The copies for one depth plane of a tile. Offsets count from cell 0 or result 0 of its windows.
 struct PlaneTransfers {
   std::vector<Transfer> sources;
   std::vector<Transfer> inputs;  // x, for the weight gradient

@@ -7,16 +7,16 @@
 namespace dwconv3d::cpu::tiled {
 namespace {
 
-// The end of the slots with data that results up to `result` read.
+// The end of the cells with data that results up to `result` read.
 int64_t reach(const Relation& r, const Window& window, int64_t result) {
   const int64_t last = floor_div(result * r.stride + window.shift + r.span() - 1, r.input_dilation);
   return std::clamp(last + 1, window.data.begin, window.data.end);
 }
 
 // A stride above the kernel's span leaves gaps, which only the bias gradient reads.
-bool is_needed(const Relation& r, const Window& window, int64_t slot) {
-  return r.stride <= r.span() || window.owned.contains(slot) ||
-         floor_mod(slot - window.shift, r.stride) < r.span();
+bool is_needed(const Relation& r, const Window& window, int64_t cell) {
+  return r.stride <= r.span() || window.owned.contains(cell) ||
+         floor_mod(cell - window.shift, r.stride) < r.span();
 }
 
 }  // namespace
@@ -68,8 +68,8 @@ void Worker::enter(const Tile& tile, int64_t channels) {
   const bool same_plane = h == tile_.windows[kH] && w == tile_.windows[kW];
   tile_ = tile;
   for (const int a : {kD, kH, kW}) strips_[a].update(plan_, a, tile.windows[a]);
-  for (int64_t slot = 0; plan_.packed && !same_plane && slot < plan_.ring; ++slot) {
-    clear_padding(plan_, h, w, ring_ + slot * plan_.source.plane_pitch);
+  for (int64_t cell = 0; plan_.packed && !same_plane && cell < plan_.ring; ++cell) {
+    clear_padding(plan_, h, w, ring_ + cell * plan_.source.plane_pitch);
   }
   if (same_plane && channels == channels_) return;
 
@@ -89,10 +89,10 @@ void Worker::march(const Tile& next) {
   const Strips& depth = strips_[kD];
   const bool sweeps = plan_.has_results() || plan_.has_weight_gradient();
 
-  int64_t slot = window.data.begin;
+  int64_t cell = window.data.begin;
   for (int64_t d = 0; sweeps && d < window.results; ++d) {
-    for (const int64_t end = reach(r, window, d); plan_.packed && slot < end; ++slot) {
-      if (is_needed(r, window, slot)) pack_source(slot);
+    for (const int64_t end = reach(r, window, d); plan_.packed && cell < end; ++cell) {
+      if (is_needed(r, window, cell)) pack_source(cell);
     }
     if (plan_.prefetches) {
       const bool last = d + 1 == window.results;
@@ -101,8 +101,8 @@ void Worker::march(const Tile& next) {
     compute_plane(depth.runs_of(depth.strips()[d]),
                   tile_.result_origin + d * plan_.result.plane_stride);
   }
-  for (slot = std::max(slot, window.owned.begin); slot < window.owned.end; ++slot) {
-    pack_source(slot);
+  for (cell = std::max(cell, window.owned.begin); cell < window.owned.end; ++cell) {
+    pack_source(cell);
   }
 }
 
@@ -113,9 +113,9 @@ void Worker::look_ahead(const Tile& tile, int64_t result) {
   lookahead_.clear();
   const int64_t end = reach(r, window, result);
   const int64_t packed = result > 0 ? reach(r, window, result - 1) : window.data.begin;
-  for (int64_t slot = std::max(packed, end - plan_.ring); slot < end; ++slot) {
-    if (!is_needed(r, window, slot)) continue;
-    const int64_t origin = tile.source_origin + slot * plan_.source.plane_stride;
+  for (int64_t cell = std::max(packed, end - plan_.ring); cell < end; ++cell) {
+    if (!is_needed(r, window, cell)) continue;
+    const int64_t origin = tile.source_origin + cell * plan_.source.plane_stride;
     lookahead_.add(source_lines_, tensors_.source, origin * element_bytes_);
   }
   const int64_t origin = tile.result_origin + result * plan_.result.plane_stride;
@@ -132,12 +132,12 @@ void Worker::pack(const std::vector<Transfer>& transfers, const Side& side, cons
   }
 }
 
-void Worker::pack_source(int64_t slot) {
+void Worker::pack_source(int64_t cell) {
   const Side& side = plan_.source;
-  float* const plane = ring_ + slot % plan_.ring * side.plane_pitch;
-  pack(transfers_.sources, side, tensors_.source, tile_.source_origin + slot * side.plane_stride,
+  float* const plane = ring_ + cell % plan_.ring * side.plane_pitch;
+  pack(transfers_.sources, side, tensors_.source, tile_.source_origin + cell * side.plane_stride,
        plane);
-  if (tile_.windows[kD].owned.contains(slot)) add_to_bias_gradient(plane);
+  if (tile_.windows[kD].owned.contains(cell)) add_to_bias_gradient(plane);
 }
 
 void Worker::add_to_bias_gradient(const float* plane) {

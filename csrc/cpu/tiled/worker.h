@@ -34,7 +34,7 @@ class Worker {
   void enter(const Tile& tile, int64_t channels);
   void march(const Tile& next);
   void look_ahead(const Tile& tile, int64_t result);
-  void pack_source(int64_t slot);
+  void pack_source(int64_t cell);
   void add_to_bias_gradient(const float* plane);
   void compute_plane(std::span<const Run> planes, int64_t origin);
   void sweep_member(int64_t member, std::span<const Run> planes, int64_t origin);
