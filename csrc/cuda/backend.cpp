@@ -14,13 +14,13 @@ namespace {
 std::atomic<int> forced_plan{-1};
 
 // Planning takes some tenths of a millisecond, so a shape pays for it once.
-std::shared_ptr<const Plan> remembered_plan(const Question& question) {
+std::shared_ptr<const Plan> remembered_plan(const PlanRequest& request) {
   constexpr size_t kRemembered = 4096;
-  static RecentCache<std::pair<Question, int>, Plan> cache(kRemembered);
+  static RecentCache<std::pair<PlanRequest, int>, Plan> cache(kRemembered);
   const int forced = forced_plan.load(std::memory_order_relaxed);
-  return cache.get({question, forced}, [&] {
-    if (forced < 0) return choose_plan(question);
-    const std::vector<Plan> plans = make_plans(question);
+  return cache.get({request, forced}, [&] {
+    if (forced < 0) return choose_plan(request);
+    const std::vector<Plan> plans = make_plans(request);
     require(forced < static_cast<int>(plans.size()), "plan ", forced, " was forced, but there are ",
             plans.size());
     return plans[forced];
@@ -34,12 +34,12 @@ std::shared_ptr<const Plan> plan_for(const Problem& problem, std::optional<Gradi
   for (const void* tensor : activations) bits |= reinterpret_cast<uintptr_t>(tensor);
   const auto alignment = static_cast<int>(bits & (~bits + 1));
   const std::optional<bool> setting = tensor_core_switch();
-  Question question{problem, gradients, context.device, alignment, setting.value_or(true)};
-  auto plan = remembered_plan(question);
+  PlanRequest request{problem, gradients, context.device, alignment, setting.value_or(true)};
+  auto plan = remembered_plan(request);
   if (!setting && std::ranges::any_of(plan->launches, uses_tensor_cores) &&
       !context.admits_tensor_cores(problem.dtype)) {
-    question.tensor_cores = false;
-    plan = remembered_plan(question);
+    request.tensor_cores = false;
+    plan = remembered_plan(request);
   }
   return plan;
 }

@@ -58,6 +58,12 @@ DWCONV3D_INLINE float copy_here(float value) {
   return value;
 }
 
+// An address that is never used may lie outside its tensor, or belong to none.
+template <typename Byte>
+DWCONV3D_INLINE Byte* displaced(Byte* base, int64_t offset) {
+  return base + offset;
+}
+
 // base + index * step in one instruction; left to itself, the compiler spends up to ten.
 template <typename Byte>
 DWCONV3D_INLINE Byte* step_address(Byte* base, uint32_t index, uint32_t step) {
@@ -245,6 +251,7 @@ DWCONV3D_INLINE Bits<8> as_words(double value) {
       {static_cast<uint32_t>(__double2loint(value)), static_cast<uint32_t>(__double2hiint(value))}};
 }
 DWCONV3D_INLINE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
+DWCONV3D_INLINE double multiply_add(double a, double b, double c) { return fma(a, b, c); }
 
 // The low (0) or high (1) half of a word.
 template <typename T>

@@ -1,4 +1,5 @@
-// The backward pass runs both kinds of tensor-core kernel. The direct kernels give the answers.
+// The backward pass runs both kinds of tensor-core kernel. The general kernel gives the answers for
+// integers, and a formula those for equal terms.
 #include "cuda/probe.h"
 
 #include <algorithm>
@@ -18,6 +19,7 @@ constexpr int kSide = 16;             // one worker's tile
 // 0, 1, 2 and 3, then 0.7 and 0.1, in float16 and in bfloat16.
 constexpr uint16_t kNumbers[2][6] = {{0, 0x3c00, 0x4000, 0x4200, 0x399a, 0x2e66},
                                      {0, 0x3f80, 0x4000, 0x4040, 0x3f33, 0x3dcd}};
+constexpr double kProducts[2] = {0x59ap-11 * 0x666p-14, 0xb3p-8 * 0xcdp-11};  // of the last two
 constexpr uint16_t kSign = 0x8000, kNaN = 0xffff;
 
 struct Operands {
@@ -34,7 +36,7 @@ struct Gradients {
 
 // One channel, as deep as the longest sum that tensor cores ever get. For a device that holds a
 // single block, the planner leaves that sum whole.
-Question probe_question(DType dtype, int kernel, Device device) {
+PlanRequest probe_request(DType dtype, int kernel, Device device) {
   const auto axis = [&](int size) { return Axis{size, size, kernel, 1, 1, kernel / 2}; };
   device.sms = device.blocks_per_sm = 1;
   return {.problem = {.axes = {axis(kMaxTensorPlanes), axis(kSide), axis(kSide)}, .dtype = dtype},
@@ -96,11 +98,18 @@ bool are_equal(const Gradients& actual, const Gradients& expected) {
          actual.db == expected.db;
 }
 
-double relative_error(const std::vector<float>& actual, const std::vector<float>& expected) {
+// Of dw from equal terms, of which each tap has one for every position that it keeps off the
+// padding.
+double relative_error(const Problem& problem, const std::vector<float>& dw) {
   double difference = 0, size = 0;
-  for (size_t i = 0; i < actual.size(); ++i) {
-    difference = std::hypot(difference, double{actual[i]} - expected[i]);
-    size = std::hypot(size, double{expected[i]});
+  for (int64_t tap = 0; tap < problem.taps(); ++tap) {
+    double expected = kProducts[problem.dtype == DType::kBFloat16];
+    for (int64_t a = 2, rest = tap; a >= 0; rest /= problem.axes[a--].kernel) {
+      const Axis& axis = problem.axes[a];
+      expected *= static_cast<double>(axis.input - std::abs(rest % axis.kernel - axis.padding));
+    }
+    difference = std::hypot(difference, dw[tap] - expected);
+    size = std::hypot(size, expected);
   }
   return difference / size;
 }
@@ -108,21 +117,20 @@ double relative_error(const std::vector<float>& actual, const std::vector<float>
 std::optional<std::string> find_fault(DType dtype, const Context& context,
                                       const ProbeServices& services) {
   for (const int kernel : {5, 7}) {
-    const Question question = probe_question(dtype, kernel, context.device);
-    const std::vector<Plan> plans = make_plans(question);
+    const PlanRequest request = probe_request(dtype, kernel, context.device);
+    const std::vector<Plan> plans = make_plans(request);
     const auto tried = std::ranges::find_if(plans, [](const Plan& plan) {
       return std::ranges::all_of(plan.launches, uses_tensor_cores);
     });
     if (tried == plans.end()) return "the probe does not fit this device";
-    const auto on_both = [&](const Operands& operands) {
-      return std::pair{run(*tried, operands, context, services),
-                       run(plans.back(), operands, context, services)};
-    };
 
-    const auto [integers, exact] = on_both(small_integers(question.problem));
-    if (!are_equal(integers, exact)) return "sums of small integers came out wrong";
-    const auto [long_sums, right] = on_both(equal_terms(question.problem));
-    const double error = relative_error(long_sums.dw, right.dw);
+    const Operands integers = small_integers(request.problem);
+    if (!are_equal(run(*tried, integers, context, services),
+                   run(plans.back(), integers, context, services))) {
+      return "sums of small integers came out wrong";
+    }
+    const Gradients long_sums = run(*tried, equal_terms(request.problem), context, services);
+    const double error = relative_error(request.problem, long_sums.dw);
     if (std::isnan(error) || error > kErrorBound)
       return concat("a long sum had a relative error of ", error);
   }

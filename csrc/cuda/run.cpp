@@ -11,10 +11,10 @@ namespace dwconv3d::cuda {
 void run_launch(const Launch& launch, const Buffers& buffers, const Queue& queue) {
   const Call call{launch.grid, buffers, queue};
   with_type(launch.task.map.dtype, [&]<typename T>(T) {
-    if (const auto* direct = std::get_if<DirectParams>(&launch.params)) {
-      launch_direct<T>(launch.instance, *direct, call);
+    if (const auto* general = std::get_if<GeneralParams>(&launch.params)) {
+      launch_general<T>(launch.instance, *general, call);
     } else if constexpr (std::is_same_v<T, double>) {
-      fail("float64 runs on the direct kernels alone");
+      fail("float64 runs on the general kernel alone");
     } else if (const auto* march = std::get_if<MarchParams>(&launch.params)) {
       const bool sums = specs::kList[launch.instance].has_sums();
       (sums ? launch_march<T, true> : launch_march<T, false>)(launch.instance, *march, call);

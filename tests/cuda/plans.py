@@ -5,12 +5,12 @@ import dataclasses
 
 import torch
 
-from tests.emulator import library
-from tests.emulator.backend import emulated
+from dwconv3d import _backends
 from tests.support.calls import ALL, backward, forward
-from tests.support.cases import dtype_name
 from tests.support.operands import draw, place_all
 from tests.support.oracle import Results, assert_results, oracle
+from tools.emulator import library
+from tools.emulator.backend import emulated
 
 
 def emulated_plans(gpu, kernels=None):
@@ -20,7 +20,7 @@ def emulated_plans(gpu, kernels=None):
         fields = library.call_fields(layer, dtype, channels_last, mask)
         for index, plan in enumerate(library.plans(fields, gpu, alignment)):
             with emulated(dataclasses.replace(gpu, plan=index)) as ran:
-                yield " + ".join(launch["text"] for launch in plan["launches"])
+                yield plan
             if kernels is not None:
                 kernels.update(ran)
 
@@ -28,18 +28,15 @@ def emulated_plans(gpu, kernels=None):
 
 
 def real_plans(layer, dtype, channels_last, mask, alignment):
-    from dwconv3d import _cuda
-
     assert alignment == 16
-    problem = _cuda.Problem(
-        layer.shape, layer.weight_shape, *layer.operator_geometry, channels_last, dtype_name(dtype)
-    )
+    device = torch.device("cuda", torch.cuda.current_device())
+    call = (layer.shape, layer.weight_shape, (*layer.operator_geometry, channels_last), mask)
     try:
-        for index, text in enumerate(_cuda.plans(problem, mask, torch.cuda.current_device())):
-            _cuda.force_plan(index)
-            yield text
+        for index, plan in enumerate(_backends.plans(device, dtype, *call)):
+            _backends.cuda.force_plan(index)
+            yield plan
     finally:
-        _cuda.force_plan(-1)
+        _backends.cuda.force_plan(-1)
 
 
 def check_every_plan(each_plan, device, layer, dtype, channels_last, masks=(None, ALL), offset=0):
@@ -51,7 +48,7 @@ def check_every_plan(each_plan, device, layer, dtype, channels_last, masks=(None
     alignment = min(offset * dtype.itemsize or 16, 16)
     for mask in masks:
         with contextlib.closing(each_plan(layer, dtype, channels_last, mask, alignment)) as plans:
-            for text in plans:
+            for plan in plans:
                 if mask is None:
                     results = Results(forward(layer, placed, channels_last), None, None, None)
                 else:
@@ -59,4 +56,4 @@ def check_every_plan(each_plan, device, layer, dtype, channels_last, masks=(None
                 try:
                     assert_results(results, expected)
                 except AssertionError as error:
-                    raise AssertionError(f"{layer}, {dtype}, plan '{text}': {error}") from None
+                    raise AssertionError(f"{layer}, {dtype}, plan '{plan}': {error}") from None

@@ -7,30 +7,33 @@ import mmap
 import pytest
 import torch
 
-from tests.emulator import library
 from tests.support.calls import ALL
-from tests.support.cases import case, each_layout
+from tests.support.cases import each_layout
 from tests.support.operands import dense_strides, draw
 from tests.support.oracle import assert_exact, oracle
+from tools.emulator import library
+from tools.layers import make_layer
 
 DTYPE = torch.bfloat16
 CORNER = 6
 
 # name: (layer, families of the forward pass, blocks to run)
 LAYERS = {
-    "k3": (case((1, 32, 416, 416, 416), 3), {"march"}, 4),
-    "k3-over-2^31-bytes": (case((1, 32, 336, 320, 320), 3), {"march"}, 4),
-    "k3-many-samples": (case((70_000, 16, 8, 16, 16), 3), {"march"}, 4),
-    "flat": (case((6000, 512, 16, 7, 7), 3), {"flat"}, 4),
-    "wide": (case((8200, 1, 64, 64, 64), (1, 9, 9)), {"wide"}, 4),
+    "k3": (make_layer((1, 32, 416, 416, 416), 3), {"march"}, 4),
+    "k3-over-2^31-bytes": (make_layer((1, 32, 336, 320, 320), 3), {"march"}, 4),
+    "k3-many-samples": (make_layer((70_000, 16, 8, 16, 16), 3), {"march"}, 4),
+    "flat": (make_layer((6000, 512, 16, 7, 7), 3), {"flat"}, 4),
+    "wide": (make_layer((8200, 1, 64, 64, 64), (1, 21, 21)), {"wide"}, 4),
+    "general": (make_layer((1, 32, 416, 416, 416), (9, 1, 1)), {"general"}, 4),
+    "general-many-samples": (make_layer((2**31 + 9, 1, 1, 1, 2), (1, 1, 11)), {"general"}, 4),
 }
 
 
-def sparse(shape, channels_last):
+def sparse(shape, channels_last, dtype=DTYPE):
     """Zeros that take no memory until they are touched."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000)
-    memory = mmap.mmap(-1, math.prod(shape) * DTYPE.itemsize, flags)
-    flat = torch.frombuffer(memory, dtype=DTYPE)
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags)
+    flat = torch.frombuffer(memory, dtype=dtype)
     return flat.as_strided(shape, dense_strides(shape, channels_last))
 
 
@@ -41,7 +44,7 @@ def corner(tensor):
 def run(layer, channels_last, mask, tensors, **gpu):
     fields = library.call_fields(layer, DTYPE, channels_last, mask)
     library.run(fields, [tensor.data_ptr() for tensor in tensors], library.Gpu(**gpu))
-    return library.plans(fields)[0]["launches"][0]["text"].split()[0]
+    return library.plans(fields)[0].launches[0].family
 
 
 @each_layout
@@ -50,7 +53,7 @@ def test_the_last_voxel_is_right(name, channels_last):
     layer, families, blocks = LAYERS[name]
     if name == "flat" and channels_last:
         pytest.skip("the flat kernel is for NCDHW")
-    small = dataclasses.replace(layer, shape=(1, 1, *[CORNER] * 3))
+    small = dataclasses.replace(layer, shape=(1, 1, *(min(n, CORNER) for n in layer.size)))
     operands = draw(small, DTYPE)
     # With dy at the last voxel alone, the blocks that do not run add nothing to dw.
     operands.dy.zero_()[..., -1, -1, -1] = 2
@@ -67,7 +70,7 @@ def test_the_last_voxel_is_right(name, channels_last):
     assert run(layer, channels_last, None, (x, weight, bias, y), last_blocks=blocks) in families
     assert expected.y[last] != 0
     assert_exact("y", corner(y)[last], expected.y[last])
-    if "wide" in families:
+    if families != {"march"} and families != {"flat"}:
         return
     # The blocks of the kernel that finishes dw and db must all run.
     finishing = math.ceil(weight.numel() / 32) + 1
@@ -77,14 +80,29 @@ def test_the_last_voxel_is_right(name, channels_last):
     assert_exact("db", db[-1:], expected.db)
 
 
+def test_a_block_of_channels_that_lie_far_apart():
+    # A channel takes 2^28 bytes, so a block of 16 would pass 32-bit offsets.
+    layer = make_layer((1, 64, 2**20, 8, 8), 3)
+    small = dataclasses.replace(layer, shape=(1, 64, 4, 8, 8))
+    operands = draw(small, torch.float32)
+    operands.x[:, :, 0] = 0
+    x, y = (sparse(layer.shape, False, torch.float32) for _ in range(2))
+    x[:, :, -4:] = operands.x
+    fields = library.call_fields(layer, torch.float32, False)
+    addresses = [tensor.data_ptr() for tensor in (x, operands.weight, operands.bias, y)]
+    for index, plan in enumerate(library.plans(fields)):
+        y[:, :, -1] = 0
+        library.run(fields, addresses, library.Gpu(plan=index, last_blocks=2))
+        assert_exact(str(plan), y[0, -1, -1, -1, -1], oracle(small, operands).y[0, -1, -1, -1, -1])
+
+
 @each_layout
-@pytest.mark.parametrize("plan", [0, 1], ids=["pointwise", "direct"])
-def test_kernels_that_stride_over_the_grid_reach_beyond_2_31_elements(plan, channels_last):
+def test_the_pointwise_kernel_strides_beyond_2_31_elements(channels_last):
     # On a GPU this large, a block's share of the positions is small, and spread over the tensor.
-    layer = case((1, 16, 520, 512, 512), 1)
+    layer = make_layer((1, 16, 520, 512, 512), 1)
     x, y = sparse(layer.shape, channels_last), sparse(layer.shape, channels_last)
     x_tail, y_tail = (t.as_strided((t.numel() - 2**31,), (1,), 2**31) for t in (x, y))
     x_tail.fill_(3)
     weight, bias = torch.full(layer.weight_shape, 2, dtype=DTYPE), torch.ones(16, dtype=DTYPE)
-    run(layer, channels_last, None, (x, weight, bias, y), sms=500, plan=plan, last_blocks=1)
+    run(layer, channels_last, None, (x, weight, bias, y), sms=500, last_blocks=1)
     assert set(y_tail[y_tail != 0].tolist()) == {7}

@@ -5,12 +5,13 @@ import random
 import pytest
 import torch
 
-from tests.cuda.layers import MARCH, OTHERS, TENSOR, TUNED_DTYPES
+from tests.cuda.layers import GENERAL, MARCH, OTHERS, TENSOR, TUNED_DTYPES
 from tests.cuda.plans import check_every_plan, emulated_plans, real_plans
-from tests.emulator import library
-from tests.support.cases import DTYPES, MASKS, case, each_case, each_dtype, each_layout
+from tests.support.cases import DTYPES, MASKS, each_case, each_dtype, each_layout
+from tools.emulator import library
+from tools.layers import make_layer
 
-LAYERS = MARCH | OTHERS | {f"tensor-{name}": layer for name, layer in TENSOR.items()}
+LAYERS = MARCH | OTHERS | GENERAL | {f"tensor-{name}": layer for name, layer in TENSOR.items()}
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +45,7 @@ def test_every_plan_is_exact_on_a_gpu(layer, channels_last, dtype):
 @pytest.mark.parametrize("shape", [(17, 8, 1), (2, 100, 2), (3, 40, 7), (1, 3, 16), (2, 2, 200)])
 @each_dtype([torch.float32, torch.bfloat16])
 def test_flat_planes_at_any_depth(shape, transposed, dtype):
-    symbols, layer = set(), case((*shape, 7, 7), 3, transposed=transposed)
+    symbols, layer = set(), make_layer((*shape, 7, 7), 3, transposed=transposed)
     check_every_plan(emulated_plans(library.Gpu(sms=1), symbols), "cpu", layer, dtype, False)
     assert sum(name.startswith("flat") for name in library.kernel_names(symbols)) == 2
 
@@ -63,7 +64,7 @@ def random_layer(rng):
             halves = [(rng.randint(0, 2 * h + 2), rng.randint(0, 2 * h + 2)) for h in halves]
         sizes = [rng.choice(options) for options in ([1, 2, 5, 9, 70], range(1, 40), range(1, 70))]
         sizes[2] = rng.choice([sizes[2], sizes[2] // 8 * 8 + 8])
-        layer = case(
+        layer = make_layer(
             (rng.choice([1, 2, 3, 9]), rng.choice([1, 3, 8, 14, 17, 24, 54, 72]), *sizes),
             tuple(kernel),
             tuple(stride),
@@ -95,3 +96,19 @@ def test_every_plan_of_random_layers_is_exact(seeds):
             masks=(None, rng.choice(MASKS + MASKS[-1:] * 6)),
             offset=rng.choice([0, 0, 0, 1, 2, 4]),
         )
+
+
+@each_layout
+@pytest.mark.parametrize("shape", [(1, 64, 9, 17, 17), (1, 64, 33, 9, 9)])
+def test_a_block_with_several_items(shape, channels_last):
+    layer = make_layer(shape, 3, padding=8, dilation=8)
+    check_every_plan(emulated_plans(library.H100), "cpu", layer, torch.float32, channels_last)
+
+
+@each_layout
+@pytest.mark.parametrize("axis", range(3))
+@pytest.mark.parametrize("sides", [(1, 2), (2, 1), (0, 2), (2, 0), (2, 2), (1, 3), (3, 1)])
+def test_db_takes_the_outputs_that_uneven_padding_adds(sides, axis, channels_last):
+    padding = [sides if a == axis else 1 for a in range(3)]
+    layer = make_layer((1, 2, 4, 8, 8), 3, padding=padding)
+    check_every_plan(emulated_plans(library.H100), "cpu", layer, torch.float32, channels_last)

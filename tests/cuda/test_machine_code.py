@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import machine_code
-from tests.emulator import library
-from tests.emulator.build import ROOT
+from tools import machine_code
+from tools.cmake import ROOT
+from tools.emulator import library
 
 
 @pytest.fixture(scope="module")

@@ -8,10 +8,10 @@ import subprocess
 import pytest
 import torch
 
-from benchmarks.catalog import PASSES, load_layers, parse_layer
 from tests.cuda.layers import TUNED_DTYPES
-from tests.emulator import library
-from tests.emulator.build import built
+from tools.cmake import built
+from tools.emulator import library
+from tools.layers import PASSES, load_layers, parse_layer
 
 LAYERS = load_layers()
 # Kinds of layer that the list lacks.
@@ -47,7 +47,7 @@ def calls(layers, dtypes, passes=PASSES):
 
 def workspace_limit(layer, dtype, pass_name):
     tensors = math.prod(layer.output_shape)
-    tensors += math.prod(layer.input_shape) * (2 if pass_name == "backward" else 1)
+    tensors += math.prod(layer.shape) * (2 if pass_name == "backward" else 1)
     return max(4e6, 0.05 * tensors * dtype.itemsize) + 4 * math.prod(layer.weight_shape)
 
 
@@ -55,16 +55,17 @@ def check_plans(gpu, layers, dtypes, passes):
     shared_limit = library.facts(gpu)["shared_per_block"]
     for layer, dtype, name, fields in calls(layers, dtypes, passes):
         plans = library.plans(fields, gpu)
-        chosen = [launch["text"] for launch in plans[0]["launches"]]
-        assert not any(text.startswith("direct") for text in chosen), (layer.label, name, chosen)
+        launches = [launch for plan in plans for launch in plan.launches]
+        tuned = {result for x in launches if x.family != "general" for result in x.results}
+        assert tuned == {result for x in launches for result in x.results}, (layer.label, name)
         for plan in plans:
-            assert plan["workspace_bytes"] <= workspace_limit(layer, dtype, name), layer.label
-            for launch in plan["launches"]:
-                assert launch["shared_bytes"] <= shared_limit, (layer.label, launch["text"])
+            assert plan.workspace_bytes <= workspace_limit(layer, dtype, name), layer.label
+            for launch in plan.launches:
+                assert launch.figures["shared_bytes"] <= shared_limit, (layer.label, launch.text)
 
 
 @pytest.mark.parametrize("dtype", TUNED_DTYPES)
-def test_every_real_layer_gets_a_tuned_kernel(dtype):
+def test_every_real_layer_has_a_tuned_kernel_and_bounded_memory(dtype):
     check_plans(library.H100, LAYERS + UNLISTED, [dtype], PASSES)
 
 
@@ -73,16 +74,28 @@ def test_on_every_architecture(architecture):
     check_plans(library.Gpu(architecture), LAYERS + UNLISTED, [torch.float32], PASSES[:2])
 
 
-def test_float64_runs_on_the_direct_kernels():
-    for *_, fields in calls(UNLISTED, [torch.float64]):
-        assert all(x["text"].startswith("direct") for x in library.plans(fields)[0]["launches"])
+@pytest.mark.parametrize(
+    ("text", "dtype", "name", "family", "reason"),
+    [
+        ("2x8x8x8x8 k3", torch.float64, "forward", "march", "no float64"),
+        ("2x8x8x8x8 k3 m2", torch.float32, "dx", "wide", "multiplier"),
+        ("2x8x16x16x16 k3 s2 d2", torch.float32, "forward", "march", "a stride and a dilation"),
+        ("2x8x16x16x16 k4 s4 p0", torch.float16, "dw", "march", "no instance"),
+        ("2x8x8x8x8 k1 m9", torch.float32, "dx", "pointwise", "above 8"),
+    ],
+)
+def test_the_general_kernel_takes_what_the_others_refuse(text, dtype, name, family, reason):
+    for *_, fields in calls([parse_layer(text)], [dtype], [name]):
+        plan = library.plans(fields)[0]
+        assert plan.families == {"general"}
+        assert reason in plan.refusals[family]
 
 
 def test_k3_backward_is_one_fused_kernel():
     layer = parse_layer("2x32x64x64x64 k3 bias")
     for *_, fields in calls([layer], TUNED_DTYPES, ["backward"]):
-        (launch,) = library.plans(fields)[0]["launches"]
-        assert launch["text"].split()[1] == "dx,dw,db"
+        (launch,) = library.plans(fields)[0].launches
+        assert launch.results == ["dx", "dw", "db"]
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
@@ -90,18 +103,18 @@ def test_absurd_geometry_is_planned_at_once_and_within_the_grid_limit(channels_l
     base = parse_layer("1x2x4x4x4 k3 bias")
     for change in (
         {"stride": (2**28,) * 3},
-        {"dilation": (2**26,) * 3, "padding": (2**26,) * 3},
-        {"batch": 2**36},
-        {"channels": 2**25},
-        {"size": (2**28, 1, 1)},
-        {"size": (1, 2**16, 2**16)},
-        {"size": (1, 1, 2**28), "kernel": (1, 9, 9), "padding": (0, 4, 4)},
+        {"dilation": (2**26,) * 3, "padding": ((2**26,) * 2,) * 3},
+        {"shape": (2**36, 2, 4, 4, 4)},
+        {"shape": (1, 2**25, 4, 4, 4)},
+        {"shape": (1, 2, 2**28, 1, 1)},
+        {"shape": (1, 2, 1, 2**16, 2**16)},
+        {"shape": (1, 2, 1, 1, 2**28), "kernel": (1, 9, 9), "padding": ((0, 0), (4, 4), (4, 4))},
     ):
         layer = dataclasses.replace(base, **change)
         for name in PASSES:
             fields = library.call_fields(layer, torch.float16, channels_last, layer.mask(name))
             for plan in library.plans(fields):
-                assert all(1 <= launch["blocks"] < 2**31 for launch in plan["launches"])
+                assert all(1 <= launch.figures["blocks"] < 2**31 for launch in plan.launches)
 
 
 @pytest.mark.parametrize("part", ["dividers", "cache"])

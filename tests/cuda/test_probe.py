@@ -8,14 +8,16 @@ import pytest
 import torch
 
 from tests.api.twins import run_python
-from tests.emulator import library
-from tests.emulator.backend import emulated
 from tests.support.calls import forward
-from tests.support.cases import HALF_DTYPES, TENSOR_CORE_FORWARD, case, each_dtype
+from tests.support.cases import HALF_DTYPES, each_dtype
 from tests.support.operands import draw
 from tests.support.oracle import assert_exact, oracle
+from tools.emulator import library
+from tools.emulator.backend import emulated
+from tools.layers import make_layer
 
 SWAPPED_COLUMNS, COARSE_ROUNDING = 1, 2
+SMALL = make_layer((1, 2, 3, 32, 32), 7)
 INDICES = itertools.count(1)
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -25,14 +27,14 @@ def unprobed(**settings):
     return library.Gpu(sms=1, index=next(INDICES), **settings)
 
 
-def call(gpu, dtype=torch.bfloat16, layer=TENSOR_CORE_FORWARD):
+def call(gpu, dtype=torch.bfloat16, layer=SMALL):
     """Whether a probe ran, and the kernels that ran. The result must be right."""
     operands = draw(layer, dtype)
     with emulated(gpu) as symbols:
         y = forward(layer, operands, False)
     assert_exact("y", y, oracle(layer, operands).y)
     names = set(library.kernel_names(symbols))
-    return any(re.match("direct", name) for name in names), names
+    return any(re.match("general", name) for name in names), names
 
 
 def kernels_with(setting, monkeypatch, dtype=torch.bfloat16):
@@ -81,7 +83,7 @@ def test_a_capture_puts_the_probe_off(monkeypatch):
 
 def test_calls_that_cannot_use_them_do_not_probe():
     assert not call(unprobed(), torch.float32)[0]
-    assert not call(unprobed(), layer=case((1, 2, 3, 32, 32), 3))[0]
+    assert not call(unprobed(), layer=make_layer((1, 2, 3, 32, 32), 3))[0]
 
 
 @pytest.mark.gpu

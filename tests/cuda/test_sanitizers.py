@@ -1,6 +1,7 @@
 """The kernels under ASan with UBSan and under TSan, and proof that each of them can fail."""
 
 import dataclasses
+import json
 import os
 import platform
 import random
@@ -11,11 +12,12 @@ import pytest
 import torch
 
 from dwconv3d._geometry import output_shape
+from dwconv3d._plans import Plan
 from tests.cuda.layers import MARCH, OTHERS, TENSOR
-from tests.emulator.build import built
-from tests.emulator.library import call_fields
 from tests.support.calls import ALL
-from tests.support.cases import case
+from tools.cmake import built
+from tools.emulator.library import call_fields
+from tools.layers import make_layer
 
 
 def run(program, *arguments, stdin=""):
@@ -42,10 +44,10 @@ def check(sanitizer, calls):
     done = run(f"sanitized_{sanitizer}", stdin="\n".join(lines))
     plans = done.stdout.splitlines()
     assert done.returncode == 0, f"under the plan {plans[-1:]}:\n{done.stderr}"
-    return {launch.split()[0] for plan in plans for launch in plan.split(" + ")}
+    return {family for plan in plans for family in Plan.of(json.loads(plan)).families}
 
 
-FAMILIES = {"march", "mma", "wide", "flat", "pointwise", "direct"}
+FAMILIES = {"march", "mma", "wide", "flat", "pointwise", "general"}
 
 
 @pytest.mark.parametrize(
@@ -96,12 +98,12 @@ def test_planning_overflows_nothing_at_the_limits():
 
 def test_no_data_race():
     calls = [
-        (case((3, 4, 2, 16, 16), 3), torch.float32, False, 0),
-        (case((1, 16, 4, 7, 7), 3), torch.bfloat16, True, 1),
-        (case((1, 16, 4, 6, 8), 3, 2), torch.float16, True, 0),
-        (case((1, 2, 3, 17, 17), 5), torch.bfloat16, False, 0),
-        (case((1, 1, 5, 12, 12), (2, 9, 9)), torch.float32, False, 0),
-        (case((3, 8, 9, 7, 7), 3), torch.float16, False, 0),
+        (make_layer((3, 4, 2, 16, 16), 3), torch.float32, False, 0),
+        (make_layer((1, 16, 4, 7, 7), 3), torch.bfloat16, True, 1),
+        (make_layer((1, 16, 4, 6, 8), 3, 2), torch.float16, True, 0),
+        (make_layer((1, 2, 3, 17, 17), 5), torch.bfloat16, False, 0),
+        (make_layer((1, 1, 5, 12, 12), (2, 9, 9)), torch.float32, False, 0),
+        (make_layer((3, 8, 9, 7, 7), 3), torch.float16, False, 0),
         (OTHERS["k1-multiplier4"], torch.float32, True, 0),
     ]
     assert check("tsan", calls) == FAMILIES

@@ -7,14 +7,14 @@ import subprocess
 import pytest
 import torch
 
-from benchmarks.catalog import parse_layer
 from tests.cuda.plans import emulated_plans, real_plans
-from tests.emulator import library
-from tests.emulator.build import ROOT
 from tests.support.calls import ALL, backward, forward
-from tests.support.cases import HALF_DTYPES, case, each_case, each_dtype
+from tests.support.cases import HALF_DTYPES, each_case, each_dtype
 from tests.support.operands import Operands, draw, integers, normal, place_all
 from tests.support.oracle import Results, assert_close, assert_exact, assert_results, oracle
+from tools.cmake import ROOT
+from tools.emulator import library
+from tools.layers import make_layer, parse_layer
 
 LARGE = parse_layer("2x64x64x64x64 k5 bias")
 EACH_GPU = pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def tensor_cores(monkeypatch):
 
 def families(layer, dtype, channels_last=False, mask=None, gpu=library.H100, plans=slice(None)):
     found = library.plans(library.call_fields(layer, dtype, channels_last, mask), gpu)
-    return {launch["text"].split()[0] for plan in found[plans] for launch in plan["launches"]}
+    return {family for plan in found[plans] for family in plan.families}
 
 
 def on_tensor_cores(each_plan, layer, dtype, mask, run):
@@ -41,9 +41,7 @@ def on_tensor_cores(each_plan, layer, dtype, mask, run):
     if each_plan is real_plans and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("needs sm_80 or newer")
     results = [
-        run()
-        for text in each_plan(layer, dtype, False, mask, 16)
-        if all(launch.startswith("mma") for launch in text.split(" + "))
+        run() for plan in each_plan(layer, dtype, False, mask, 16) if plan.families == {"mma"}
     ]
     assert results
     return results
@@ -79,12 +77,12 @@ def test_a_misspelt_switch_is_refused(monkeypatch):
 @pytest.mark.parametrize("values", [integers, normal])
 @each_case(
     {
-        "k5": case((2, 2, 3, 28, 28), 5),
-        "k5-ragged": case((1, 2, 3, 30, 46), 5, bias=False),
-        "k7": case((1, 2, 4, 17, 20), 7),
-        "k177-valid": case((1, 2, 2, 38, 46), (1, 7, 7), padding=0),
-        "k259": case((1, 2, 4, 17, 20), (2, 5, 9)),
-        "k376": case((1, 2, 4, 17, 20), (3, 7, 6)),
+        "k5": make_layer((2, 2, 3, 28, 28), 5),
+        "k5-ragged": make_layer((1, 2, 3, 30, 46), 5, bias=False),
+        "k7": make_layer((1, 2, 4, 17, 20), 7),
+        "k177-valid": make_layer((1, 2, 2, 38, 46), (1, 7, 7), padding=0),
+        "k259": make_layer((1, 2, 4, 17, 20), (2, 5, 9)),
+        "k376": make_layer((1, 2, 4, 17, 20), (3, 7, 6)),
     }
 )
 def test_they_meet_the_same_bounds(each_plan, device, dtype, values, layer):
@@ -101,7 +99,7 @@ def test_they_meet_the_same_bounds(each_plan, device, dtype, values, layer):
 
 @EACH_GPU
 def test_long_sums_are_flushed_before_truncation_shows(each_plan, device):
-    layer, mask = case((1, 1, 640, 16, 16), (1, 5, 5)), (False, True, True)
+    layer, mask = make_layer((1, 1, 640, 16, 16), (1, 5, 5)), (False, True, True)
     operands = draw(layer, torch.float16, parameter_dtype=torch.float32)
     operands = operands._replace(x=operands.x.fill_(0.7), dy=operands.dy.fill_(0.1))
     placed, expected = place_all(operands, device, False), oracle(layer, operands)
@@ -117,7 +115,7 @@ def test_long_sums_are_flushed_before_truncation_shows(each_plan, device):
 def test_a_nan_spreads_only_along_its_rows_and_at_most_15_minus_padding_columns(
     each_plan, device, poison, kernel, column
 ):
-    layer, reach = case((2, 2, 8, 12, 40), kernel, bias=False), kernel // 2
+    layer, reach = make_layer((2, 2, 8, 12, 40), kernel, bias=False), kernel // 2
     x = torch.ones(layer.shape, dtype=torch.bfloat16)
     x[0, 1, 4, 5, column] = poison
     weight = torch.ones(layer.weight_shape, dtype=x.dtype)
@@ -146,7 +144,7 @@ def test_the_fragment_maps_agree_with_cute(tmp_path):
     except importlib.metadata.PackageNotFoundError:
         pytest.skip("needs the package nvidia-cutlass")
     header = next(f.locate() for f in files if f.as_posix().endswith("include/cute/tensor.hpp"))
-    source, program = ROOT / "tests/emulator/cute_check.cpp", tmp_path / "cute_check"
+    source, program = ROOT / "tools/emulator/cute_check.cpp", tmp_path / "cute_check"
     subprocess.run(
         ["nvcc", "-std=c++17", f"-I{header.parents[1]}", source, "-o", program], check=True
     )

@@ -1,10 +1,17 @@
 // The compiled kernels, as plain C++ sees them. Each file in this folder instantiates a few.
 #pragma once
 
-#include "cuda/params/march.h"
-#include "cuda/params/simple.h"
+#include "cuda/params/common.h"
 
 namespace dwconv3d::cuda {
+
+// Not included, so that a change to one family does not rebuild the others.
+struct FinishParams;
+struct FlatParams;
+struct GeneralParams;
+struct MarchParams;
+struct PointwiseParams;
+struct WideParams;
 
 struct Call {
   Grid grid;
@@ -12,7 +19,7 @@ struct Call {
   Queue queue;
 };
 
-// `instance` counts into specs::kList, kDirectSpecs or kPointwiseWidths.
+// `instance` counts into specs::kList, kGeneralStrips or kPointwiseWidths.
 
 // In two halves, which compile side by side.
 template <typename T, bool kSums>
@@ -29,7 +36,7 @@ void launch_pointwise(int instance, bool channels_last, bool backward,
                       const PointwiseParams& params, const Call& call);
 
 template <typename T>
-void launch_direct(int instance, const DirectParams& params, const Call& call);
+void launch_general(int instance, const GeneralParams& params, const Call& call);
 
 template <typename T>
 void launch_finish(const FinishParams& params, const Call& call, void* grad_weight,

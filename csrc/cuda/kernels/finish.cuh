@@ -13,7 +13,7 @@ DWCONV3D_INLINE bool slots_hold(const FinishParams& p, int weight) {
   bool held = true;
 #pragma unroll
   for (int axis = 2; axis >= 0; --axis) {
-    const int tap = take_digit(weight, p.kernel[axis]) - p.first[axis];
+    const int tap = take_coordinate(weight, p.kernel[axis]) - p.first[axis];
     held = held && tap >= 0 && tap < p.count[axis];
   }
   return held;

@@ -70,7 +70,7 @@ flat(DWCONV3D_PARAM FlatParams p, DWCONV3D_PARAM Buffers buffers) {
   const Correlation& map = p.map;
   const int depth = map.axes[0].sources;
   int slot = block_index();
-  const int first_filter = take_digit(slot, ceil_div(map.filters, p.filters)) * p.filters;
+  const int first_filter = take_coordinate(slot, ceil_div(map.filters, p.filters)) * p.filters;
   const int filters = smaller(p.filters, map.filters - first_filter);
   const int span_bytes = filters * depth * kPlaneBytes;
 

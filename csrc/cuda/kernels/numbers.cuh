@@ -41,14 +41,14 @@ struct LongSum {
   }
 };
 
-// Takes the lowest digit, in base `count`, off `index`.
+// Takes the fastest coordinate, which has `count` values, off a flat `index`.
 template <typename I>
-DWCONV3D_INLINE int take_digit(I& index, int count) {
+DWCONV3D_INLINE int take_coordinate(I& index, int count) {
   using Unsigned = std::make_unsigned_t<I>;
   const auto rest = static_cast<I>(static_cast<Unsigned>(index) / static_cast<Unsigned>(count));
-  const auto digit = static_cast<int>(index - rest * count);
+  const auto coordinate = static_cast<int>(index - rest * count);
   index = rest;
-  return digit;
+  return coordinate;
 }
 
 template <typename T, int kBytes>
@@ -95,14 +95,21 @@ template <typename T>
 struct PendingParameter {
   Bits<sizeof(Sum<T>)> bits{};
 
-  DWCONV3D_INLINE void load(const void* tensor, int index, bool stored_as_float, bool wanted) {
+  DWCONV3D_INLINE void load(const void* from, bool stored_as_float, bool wanted) {
     if constexpr (kBytesOf<T> == 2) {
-      const char* const from =
-          step_address(static_cast<const char*>(tensor), index, stored_as_float ? 4 : 2);
       if (wanted && stored_as_float) bits = global_load<4>(from);
       if (wanted && !stored_as_float) bits.word[0] = global_load<2>(from).word[0];
     } else {
-      bits = global_load<kBytesOf<T>>(static_cast<const T*>(tensor) + index, wanted);
+      bits = global_load<kBytesOf<T>>(from, wanted);
+    }
+  }
+
+  DWCONV3D_INLINE void load(const void* tensor, int index, bool stored_as_float, bool wanted) {
+    if constexpr (kBytesOf<T> == 2) {
+      load(step_address(static_cast<const char*>(tensor), index, stored_as_float ? 4 : 2),
+           stored_as_float, wanted);
+    } else {
+      load(static_cast<const T*>(tensor) + index, false, wanted);
     }
   }
 

@@ -22,9 +22,9 @@ class Quads {
 
   DWCONV3D_INLINE explicit Quads(const PointwiseParams& p)
       : slot(block_index()), p_(p), quads_(ceil_div<int64_t>(p.positions, kQuad)) {
-    first_channel = take_digit(slot, ceil_div(p.channels, p.lanes)) * p.lanes;
+    first_channel = take_coordinate(slot, ceil_div(p.channels, p.lanes)) * p.lanes;
     rank = thread_index();
-    channel = first_channel + take_digit(rank, p.lanes);
+    channel = first_channel + take_coordinate(rank, p.lanes);
     const int64_t first = static_cast<int64_t>(slot) * p.ranks + rank;
     const int64_t step = static_cast<int64_t>(p.slots) * p.ranks;
     sample_ = channel < p.channels && rank < p.ranks ? first / quads_ : p.samples;

@@ -21,7 +21,7 @@ DWCONV3D_INLINE void apply_factors(const WideParams& p, int window, int factors,
   for (int row = 0; row < kRows + kWideTile - 1; ++row) {
     if (row < kRows) load_floats(factors + row * p.factor_pitch, weights[row]);
     float cells[kColumns + kWideTile - 1];
-    load_floats(window + row / kWideTile * p.band_pitch + row % kWideTile * p.pitch, cells);
+    load_floats(window + row / kWideTile * p.tile_pitch + row % kWideTile * p.pitch, cells);
 #pragma unroll
     for (int i = 0; i < kWideTile; ++i) {
       if (row - i < 0 || row - i >= kRows) continue;
@@ -56,7 +56,7 @@ DWCONV3D_INLINE void apply_plane(const WideParams& p, int window, int rows, int 
                                  WideTile& tile) {
   int factors = p.factors;
 #pragma unroll 1
-  for (; rows >= 4; rows -= 4, window += p.band_pitch, factors += 4 * p.factor_pitch) {
+  for (; rows >= 4; rows -= 4, window += p.tile_pitch, factors += 4 * p.factor_pitch) {
     apply_rows<4>(p, window, factors, columns, tile);
   }
   if (rows == 1) apply_rows<1>(p, window, factors, columns, tile);
@@ -98,8 +98,8 @@ struct WideSpan {
 
   DWCONV3D_INLINE WideSpan(const WideAxis& axis, int first_output, int64_t& index) {
     first_tap = axis.input_dilation > 1 ? floor_mod(axis.pad - first_output, axis.input_dilation)
-                                        : take_digit(index, axis.tap_phases);
-    first_tap += take_digit(index, axis.tap_tiles) * axis.tap_tile * axis.tap_phases;
+                                        : take_coordinate(index, axis.tap_phases);
+    first_tap += take_coordinate(index, axis.tap_tiles) * axis.tap_tile * axis.tap_phases;
     taps = smaller(axis.tap_tile, ceil_div(axis.taps - first_tap, axis.tap_phases));
     start =
         (first_output * axis.out_step + first_tap * axis.tap_step - axis.pad) / axis.input_dilation;
@@ -117,20 +117,20 @@ wide(DWCONV3D_PARAM WideParams p, DWCONV3D_PARAM Buffers buffers) {
 
   // The block's box and the thread's tile.
   int rest = block_index();
-  const int filter = take_digit(rest, map.filters);
+  const int filter = take_coordinate(rest, map.filters);
   int first[3];
   int64_t boxes = kSums ? map.batch : 1;
 #pragma unroll
   for (int i = 2; i >= 0; --i) {
     const WideAxis& axis = p.axes[i];
-    first[i] = take_digit(rest, axis.out_phases);
-    first[i] += take_digit(rest, axis.out_tiles) * axis.out_tile * axis.out_phases;
+    first[i] = take_coordinate(rest, axis.out_phases);
+    first[i] += take_coordinate(rest, axis.out_tiles) * axis.out_tile * axis.out_phases;
     boxes *= axis.tap_phases / axis.input_dilation * axis.tap_tiles;
   }
   const int slot = kSums ? rest : 0;
   int plane = thread_index();
-  const int column = take_digit(plane, w.out_tile / kWideTile) * kWideTile;
-  const int band = take_digit(plane, h.out_tile / kWideTile);
+  const int column = take_coordinate(plane, w.out_tile / kWideTile) * kWideTile;
+  const int tile_row = take_coordinate(plane, h.out_tile / kWideTile);
 
   LongSum<float> sums[kWideTile][kWideTile];
 #pragma unroll 1
@@ -144,8 +144,7 @@ wide(DWCONV3D_PARAM WideParams p, DWCONV3D_PARAM Buffers buffers) {
     const auto load_plane = [&](int cell) {
       if (!within(planes.source(cell), d.sources)) return;
       const View& view = map.source;
-      const int64_t base = sample * view.sample + filter / view.share * view.channel +
-                           planes.source(cell) * view.axes[0];
+      const int64_t base = view.origin(sample, filter) + planes.source(cell) * view.axes[0];
       const int ring = cell % d.out_tile * p.plane_pitch;
       fill_box(
           h.out_tile + rows.taps - 1, w.out_tile + columns.taps - 1,
@@ -154,13 +153,12 @@ wide(DWCONV3D_PARAM WideParams p, DWCONV3D_PARAM Buffers buffers) {
             return load_value<T>(buffers.source, base + y * view.axes[1] + x * view.axes[2],
                                  wanted && within(y, h.sources) && within(x, w.sources));
           },
-          [&](int i) { return ring + i / kWideTile * p.band_pitch + i % kWideTile * p.pitch; });
+          [&](int i) { return ring + i / kWideTile * p.tile_pitch + i % kWideTile * p.pitch; });
     };
     const auto load_factors = [&](int tap) {
       const int z = planes.first_tap + tap * d.tap_phases;
       const View& view = map.result;
-      const int64_t base =
-          sample * view.sample + filter / view.share * view.channel + z * view.axes[0];
+      const int64_t base = view.origin(sample, filter) + z * view.axes[0];
       fill_box(
           rows.taps, columns.taps,
           [&](int i, int j, bool wanted) {
@@ -190,7 +188,8 @@ wide(DWCONV3D_PARAM WideParams p, DWCONV3D_PARAM Buffers buffers) {
       if (plane >= d.out_tile || !within(planes.source(tap + plane), d.sources)) continue;
 
       WideTile part = {};
-      apply_plane(p, (tap + plane) % d.out_tile * p.plane_pitch + band * p.band_pitch + column * 4,
+      apply_plane(p,
+                  (tap + plane) % d.out_tile * p.plane_pitch + tile_row * p.tile_pitch + column * 4,
                   rows.taps, columns.taps, part);
 #pragma unroll
       for (int k = 0; k < kWideTile * kWideTile; ++k) {
@@ -206,7 +205,7 @@ wide(DWCONV3D_PARAM WideParams p, DWCONV3D_PARAM Buffers buffers) {
 #pragma unroll
   for (int k = 0; k < kWideTile * kWideTile; ++k) {
     const int i = k / kWideTile, j = k % kWideTile;
-    const int y = first[1] + (band * kWideTile + i) * h.out_phases;
+    const int y = first[1] + (tile_row * kWideTile + i) * h.out_phases;
     const int x = first[2] + (column + j) * w.out_phases;
     if (y >= h.outputs || x >= w.outputs) continue;
     if constexpr (kSums) {

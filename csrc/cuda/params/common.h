@@ -20,6 +20,10 @@ using AxisMap = PassAxis<int>;
 // An activation tensor. Filter f uses channel f / share.
 struct View : Strides {
   int share;
+
+  DWCONV3D_HOST_DEVICE int64_t origin(int64_t n, int filter) const {
+    return n * sample + filter / share * channel;
+  }
 };
 
 // Where a tap lies in the weight, which a pass may walk backwards or only in part.

@@ -105,7 +105,7 @@ struct MarchParams {
   Tile source;
   Tile result;  // and the partner
 
-  // A worker's index has these digits, lowest first: inner filter, column, row, outer filter,
+  // A worker's index has these coordinates, fastest first: inner filter, column, row, outer filter,
   // sample.
   SmallDivider inner_filters;
   PlaneSplit w;

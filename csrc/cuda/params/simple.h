@@ -1,25 +1,9 @@
-// The parameters of the direct, wide, flat, pointwise and finishing kernels.
+// The parameters of the wide, flat, pointwise and finishing kernels.
 #pragma once
 
 #include "cuda/params/common.h"
 
 namespace dwconv3d::cuda {
-
-// A cubic geometry that the direct kernel knows at compile time; zeros leave it to run time.
-struct DirectSpec {
-  int taps;
-  int input_dilation;
-  int dilation;
-};
-constexpr DirectSpec kDirectSpecs[] = {{0, 0, 0}, {3, 1, 1}, {3, 2, 1}, {3, 1, 2}, {5, 1, 1}};
-constexpr int kDirectSpecCount = sizeof(kDirectSpecs) / sizeof(DirectSpec);
-
-struct DirectParams {
-  Correlation map;
-  // For sums: blocks on each tap, and threads on each row, a power of two.
-  int slots;
-  int team;
-};
 
 // One axis of the wide kernel, which computes out[o] = sum over t of
 //   factor[t] * source[(o * out_step + t * tap_step - pad) / input_dilation].
@@ -51,7 +35,7 @@ struct WideParams {
   WideAxis axes[3];
   int slots;
   int pitch;
-  int band_pitch;
+  int tile_pitch;  // between the rows of two threads
   int plane_pitch;
   int factor_pitch;
   int factors;

@@ -30,6 +30,11 @@ struct Device {
     return std::min({blocks_per_sm, threads_per_sm / grid.threads, warps * kWarp / grid.threads,
                      shared_per_sm / shared});
   }
+
+  // Blocks that do share an SM, on average.
+  double blocks_together(int64_t blocks, int resident) const {
+    return std::min<double>(resident, static_cast<double>(blocks) / sms);
+  }
 };
 
 // A typical card of each supported architecture, for planning without one.

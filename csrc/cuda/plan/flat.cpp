@@ -8,16 +8,9 @@
 namespace dwconv3d::cuda {
 namespace {
 
-bool suits(const Task& task) {
-  const Correlation& map = task.map;
-  const bool plain_k3 = std::all_of(std::begin(map.axes), std::end(map.axes), [](const AxisMap& a) {
-    return a.taps == 3 && a.is_unstrided() && a.dilation == 1 && a.pad == 1 &&
-           a.sources == a.results;
-  });
-  return plain_k3 && map.order.per_filter == 27 && map.axes[1].sources == kFlatSide &&
-         map.axes[2].sources == kFlatSide && map.axes[0].sources <= kMaxThreads && task.result &&
-         !map.channels_last && map.dtype != DType::kFloat64 && task.alignment == 16 &&
-         map.source.share * map.result.share == 1;
+// Every span must start and end on 16 bytes, which takes a multiple of this many filters.
+int filter_unit(const Correlation& map) {
+  return 16 / std::gcd(16, map.axes[0].sources * element_bytes(map.dtype));
 }
 
 std::optional<Launch> evaluate(const Task& task, const Device& device, int filters, int samples) {
@@ -49,7 +42,7 @@ std::optional<Launch> evaluate(const Task& task, const Device& device, int filte
   demand.waits = 1;
   demand.overlapped_waits = samples - 1;
 
-  const double together = std::min<double>(resident, static_cast<double>(blocks) / device.sms);
+  const double together = device.blocks_together(blocks, resident);
   const double all_planes = static_cast<double>(map.batch) * map.filters * map.axes[0].sources;
   Estimate estimate{
       .cycles = launch_cycles(demand, blocks, resident, device),
@@ -68,14 +61,30 @@ std::optional<Launch> evaluate(const Task& task, const Device& device, int filte
 
 }  // namespace
 
-std::optional<Launch> flat_launch(const Task& task, const Device& device) {
-  if (!suits(task)) return std::nullopt;
-  // Every span must start and end on 16 bytes.
+const char* flat_refusal(const Task& task) {
   const Correlation& map = task.map;
-  const int depth = map.axes[0].sources;
-  const int unit = 16 / std::gcd(16, depth * element_bytes(map.dtype));
-  if (map.filters % unit != 0) return std::nullopt;
+  const bool plain_k3 = std::ranges::all_of(map.axes, [](const AxisMap& a) {
+    return a.taps == 3 && a.is_unstrided() && a.dilation == 1 && a.pad == 1 &&
+           a.sources == a.results;
+  });
+  if (!plain_k3 || map.order.per_filter != 27 || map.source.share * map.result.share > 1 ||
+      map.axes[1].sources != kFlatSide || map.axes[2].sources != kFlatSide || map.channels_last) {
+    return "it is for plain 3x3x3 on 7x7 planes in NCDHW";
+  }
+  if (map.dtype == DType::kFloat64) return "it has no float64 kernels";
+  if (!task.result) return "it makes dw only together with dx";
+  if (map.axes[0].sources > kMaxThreads)
+    return "a channel has more planes than a block has threads";
+  if (task.alignment < 16 || map.filters % filter_unit(map) != 0) {
+    return "samples do not start on 16 bytes";
+  }
+  return nullptr;
+}
 
+std::optional<Launch> flat_launch(const Task& task, const Device& device) {
+  if (flat_refusal(task) != nullptr) return std::nullopt;
+  const Correlation& map = task.map;
+  const int depth = map.axes[0].sources, unit = filter_unit(map);
   std::optional<Launch> best;
   for (int threads = 2 * kWarp; threads <= kMaxThreads; threads += 2 * kWarp) {
     const int filters = std::min(map.filters, threads / depth / unit * unit);

@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "cuda/params/general.h"
 #include "cuda/params/march.h"
 #include "cuda/params/simple.h"
 #include "cuda/plan/model.h"
@@ -43,7 +44,7 @@ struct Estimate {
 
 struct Launch {
   Task task;
-  std::variant<DirectParams, MarchParams, WideParams, FlatParams, PointwiseParams> params;
+  std::variant<MarchParams, GeneralParams, WideParams, FlatParams, PointwiseParams> params;
   int instance = 0;
   Grid grid{};
   int weight_slots = 0;
@@ -60,13 +61,22 @@ void keep_cheaper(std::optional<Launch>& best, const std::optional<Launch>& othe
 // Worker counts worth trying along an axis that needs `needed` of them, in tiles of up to `most`.
 std::vector<int> tile_choices(int needed, int most);
 
+// Why a family cannot take the task, or null.
+const char* march_refusal(const Task& task);
+const char* wide_refusal(const Task& task);
+const char* flat_refusal(const Task& task);
+const char* pointwise_refusal(const Task& task);
+
 // Each returns what its family can do for the task, which may be nothing.
 std::vector<Launch> march_launches(const Task& task, const Device& device, bool tensor_cores,
                                    bool every_instance);
 std::optional<Launch> wide_launch(const Task& task, const Device& device);
 std::optional<Launch> flat_launch(const Task& task, const Device& device);
 std::optional<Launch> pointwise_launch(const Task& task, const Device& device);
-// Makes one of the result, the weight sums and the bias sums, for any task.
-Launch direct_launch(const Task& task, const Device& device);
+// Makes one of the result, the weight sums and the bias sums, for any task. Sums need a
+// partner on the coarse side.
+std::vector<Launch> general_launches(const Task& task, const Device& device, bool every_instance);
+// The same with single outputs for strips, which is quick to plan.
+Launch plain_general_launch(const Task& task, const Device& device);
 
 }  // namespace dwconv3d::cuda

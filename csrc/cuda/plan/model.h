@@ -63,6 +63,16 @@ struct Model {
 
   double weight_batch_waits = 0.495;  // memory latencies for each further batch of weights
 
+  // Issue slots that a warp of the general kernel spends on each of something, and its stalls
+  double general_share_instructions = 130;
+  double general_turn_instructions = 9;     // turn of a loop over factors
+  double general_line_instructions = 150;   // line that it copies
+  double general_copy_instructions = 11.5;  // cell of such a line
+  double general_sector_weight = 1.5;       // its copies are mostly narrow
+  double general_round_stalls = 1500;
+  double general_turn_stalls = 60;
+  double general_load_stalls = 800;  // batch of loads
+
   // The other kernels, for each FMA
   double flat_instructions = 1.15;
   double flat_stalls = 0.202;

@@ -18,14 +18,23 @@ using Option = std::vector<Launch>;
 constexpr double kClearGain = 0.75;
 constexpr double kLeastTensorUse = 0.35;
 
-bool is_direct(const Launch& launch) { return std::holds_alternative<DirectParams>(launch.params); }
+// The general kernel takes long to plan, and has no hope against a launch this near its floor.
+constexpr double kNearFloor = 3;
+constexpr double kLeastGain = 12000;  // cycles
 
-// Any tuned kernel goes before a direct one, whose estimate means little.
+bool is_near_floor(const Launch& launch, const Device& device) {
+  const Correlation& map = launch.task.map;
+  const double bytes = static_cast<double>(map.batch * (map.source.sample + map.result.sample)) *
+                       element_bytes(map.dtype);
+  const double floor =
+      std::max(bytes / device.bytes_per_cycle, nominal_fmas(map) / (4 * kWarp * device.sms));
+  return launch.estimate.cycles < kModel.launch_gap + kLeastGain + kNearFloor * floor;
+}
+
 std::pair<int, double> rank(const Option& option) {
   std::pair<int, double> rank{0, 0};
   for (const Launch& launch : option) {
     const bool tensor = uses_tensor_cores(launch);
-    if (is_direct(launch)) rank.first += 3;
     if (tensor && launch.estimate.useful_share < kLeastTensorUse) rank.first += 1;
     rank.second += launch.estimate.cycles / (tensor ? kClearGain : 1);
   }
@@ -71,14 +80,14 @@ int max_slots(const Problem& problem, const GradientMask& mask) {
 class Planner {
  public:
   // Unless it is `thorough`, it leaves out options that have little hope of being the best.
-  Planner(const Question& question, bool thorough)
-      : question_(question),
+  Planner(const PlanRequest& request, bool thorough)
+      : request_(request),
         thorough_(thorough),
-        mask_(question.gradients.value_or(GradientMask{true, false, false})),
-        max_slots_(max_slots(question.problem, mask_)) {}
+        mask_(request.gradients.value_or(GradientMask{true, false, false})),
+        max_slots_(max_slots(request.problem, mask_)) {}
 
   std::vector<Option> options() const {
-    const bool forward = !question_.gradients;
+    const bool forward = !request_.gradients;
     std::vector<Option> results{{}}, sums{{}}, options;
     if (mask_.input && (mask_.weight || mask_.bias)) {
       options = options_for(task(false, true, mask_.weight, mask_.bias));
@@ -86,15 +95,19 @@ class Planner {
     }
     if (mask_.input) results = options_for(task(forward, true, false));
     if (mask_.weight) {
-      sums = options_for(task(false, false, true));
-      for (Option& option : options_for(task(true, false, true))) sums.push_back(std::move(option));
+      // The partner on the fine side first, so that the general kernel knows what it has to beat.
+      const bool transposed = request_.problem.transposed;
+      sums = options_for(task(transposed, false, true));
+      const bool is_settled = !sums.empty() && is_near_floor(sums[0][0], request_.device);
+      for (Option& option : options_for(task(!transposed, false, true), is_settled)) {
+        sums.push_back(std::move(option));
+      }
       sort_options(sums);
     } else if (mask_.bias) {
-      sums = {{bias_launch(false)}, {bias_launch(true)}};
+      sums = {{bias_launch()}};
     }
 
-    // Each half's alternatives go with the other half's best. Tensor cores also go together, and so
-    // do the two fallbacks.
+    // Each half's alternatives go with the other half's best. Tensor cores also go together.
     for (const Option& option : results) options.push_back(joined(option, sums.front()));
     for (size_t i = 1; i < sums.size(); ++i) options.push_back(joined(results.front(), sums[i]));
     const auto first_on_tensor_cores = [](const std::vector<Option>& list) {
@@ -108,9 +121,20 @@ class Planner {
       options.push_back(joined(*result, *sum));
     }
     sort_options(options);
-    const Option fallback = joined(results.back(), sums.back());
-    if (results.size() > 1 && sums.size() > 1) options.push_back(fallback);
     return options;
+  }
+
+  Option general_option() const {
+    const auto launch = [&](Task task) {
+      task.map = without_idle_taps(task.map);
+      return plain_general_launch(task, request_.device);
+    };
+    Option option;
+    if (mask_.input) option.push_back(launch(task(!request_.gradients, true, false)));
+    if (mask_.weight)
+      option.push_back(launch(task(!request_.problem.transposed, false, true, false)));
+    if (mask_.bias) option.push_back(launch(task(true, false, false, true)));
+    return option;
   }
 
  private:
@@ -119,27 +143,23 @@ class Planner {
   }
 
   Task task(bool from_input, bool result, bool weight_sums, bool bias_sums) const {
-    return {.map = from_input ? forward_map(question_.problem) : backward_map(question_.problem),
+    return {.map = from_input ? forward_map(request_.problem) : backward_map(request_.problem),
             .from_input = from_input,
             .result = result,
             .weight_sums = weight_sums,
             .bias_sums = bias_sums,
             .max_slots = max_slots_,
-            .alignment = question_.alignment};
+            .alignment = request_.alignment};
   }
 
-  // The pointwise kernel adds up its source, and the direct one its partner.
-  Launch bias_launch(bool direct) const {
-    if (!direct) {
-      if (auto launch = pointwise_launch(task(false, false, false, true), question_.device)) {
-        return *launch;
-      }
-    }
-    return direct_launch(task(true, false, false, true), question_.device);
+  // The pointwise kernel adds up its source, and the general one its partner.
+  Launch bias_launch() const {
+    const auto launch = pointwise_launch(task(false, false, false, true), request_.device);
+    return launch ? *launch : plain_general_launch(task(true, false, false, true), request_.device);
   }
 
-  std::vector<Launch> launches_for(const Task& whole) const {
-    const Device& device = question_.device;
+  std::vector<Launch> launches_for(const Task& whole, bool is_settled) const {
+    const Device& device = request_.device;
     Task cropped = whole;
     cropped.map = without_idle_taps(whole.map);
     const bool sums = whole.weight_sums || whole.bias_sums;
@@ -149,38 +169,36 @@ class Planner {
       launches.push_back(*launch);
     } else if (whole.weight_sums || !sums) {
       // A specialisation may exist for only one of the two kernel sizes.
-      launches = march_launches(cropped, device, question_.tensor_cores, thorough_);
+      launches = march_launches(cropped, device, request_.tensor_cores, thorough_);
       if (tap_count(cropped.map) < tap_count(whole.map)) {
         launches =
-            joined(launches, march_launches(whole, device, question_.tensor_cores, thorough_));
+            joined(launches, march_launches(whole, device, request_.tensor_cores, thorough_));
       }
       if (auto launch = flat_launch(whole, device)) launches.push_back(*launch);
       if (auto launch = wide_launch(cropped, device)) launches.push_back(*launch);
     }
 
-    // The direct kernels sum over the coarse side, which no tap misses for its stride.
-    const bool coarse_partner = whole.from_input != question_.problem.transposed;
-    if (whole.result ? !sums : coarse_partner) {
-      Task direct = whole;
-      direct.bias_sums = false;
-      launches.push_back(direct_launch(direct, device));
+    // The general kernel sums over the coarse side, which no tap misses for its stride.
+    const bool coarse_partner = whole.from_input != request_.problem.transposed;
+    for (const Launch& launch : launches) is_settled |= is_near_floor(launch, device);
+    if (!is_settled && (whole.result ? !sums : coarse_partner)) {
+      cropped.bias_sums = false;
+      launches = joined(launches, general_launches(cropped, device, thorough_));
     }
     return launches;
   }
 
-  std::vector<Option> options_for(const Task& task) const {
+  std::vector<Option> options_for(const Task& task, bool is_settled = false) const {
     std::vector<Option> options;
-    for (const Launch& launch : launches_for(task)) {
+    for (const Launch& launch : launches_for(task, is_settled)) {
       options.push_back({launch});
-      if (task.bias_sums && launch.bias_slots == 0) {
-        options.back().push_back(bias_launch(is_direct(launch)));
-      }
+      if (task.bias_sums && launch.bias_slots == 0) options.back().push_back(bias_launch());
     }
     sort_options(options);
     return options;
   }
 
-  const Question& question_;
+  const PlanRequest& request_;
   bool thorough_;
   GradientMask mask_;
   int max_slots_;
@@ -230,17 +248,21 @@ bool uses_tensor_cores(const Launch& launch) {
          specs::kList[launch.instance].engine == Engine::kTensor;
 }
 
-Plan choose_plan(const Question& question) {
-  return finish_plan(question.problem, Planner(question, false).options().front());
+Plan choose_plan(const PlanRequest& request) {
+  return finish_plan(request.problem, Planner(request, false).options().front());
 }
 
-std::vector<Plan> make_plans(const Question& question) {
-  std::vector<Plan> plans{choose_plan(question)};
-  const std::string chosen = describe(plans.front());
-  for (Option& option : Planner(question, true).options()) {
-    Plan plan = finish_plan(question.problem, std::move(option));
-    if (describe(plan) != chosen) plans.push_back(std::move(plan));
+std::vector<Plan> make_plans(const PlanRequest& request) {
+  std::vector<Plan> plans{choose_plan(request)};
+  const Planner planner(request, true);
+  const Plan general = finish_plan(request.problem, planner.general_option());
+  const std::string first = describe(plans.front()).text(), last = describe(general).text();
+  for (Option& option : planner.options()) {
+    Plan plan = finish_plan(request.problem, std::move(option));
+    const std::string text = describe(plan).text();
+    if (text != first && text != last) plans.push_back(std::move(plan));
   }
+  if (last != first) plans.push_back(general);
   return plans;
 }
 

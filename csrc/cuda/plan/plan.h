@@ -2,22 +2,22 @@
 #pragma once
 
 #include <optional>
-#include <string>
 #include <vector>
 
+#include "core/description.h"
 #include "core/problem.h"
 #include "cuda/plan/launch.h"
 
 namespace dwconv3d::cuda {
 
-struct Question {
+struct PlanRequest {
   Problem problem;
   std::optional<GradientMask> gradients;  // none for the forward pass
   Device device{};
   int alignment = 16;  // that all the activations' addresses share, up to 16
   bool tensor_cores = false;
 
-  auto operator<=>(const Question&) const = default;
+  auto operator<=>(const PlanRequest&) const = default;
 };
 
 // The workspace holds the slots of weight sums, then those of bias sums.
@@ -29,15 +29,14 @@ struct Plan {
   int64_t workspace_bytes = 0;
 };
 
-Plan choose_plan(const Question& question);
+Plan choose_plan(const PlanRequest& request);
 
-// The chosen plan, then others that between them use every kernel that suits the problem. The last
-// always runs on the direct kernels.
-std::vector<Plan> make_plans(const Question& question);
+// The chosen plan, then others that between them use every kernel that suits the problem. Unless it
+// is the chosen one, the last runs on the general kernel alone.
+std::vector<Plan> make_plans(const PlanRequest& request);
 
 bool uses_tensor_cores(const Launch& launch);
 
-std::string describe(const Launch& launch);
-std::string describe(const Plan& plan);
+PlanDescription describe(const Plan& plan);
 
 }  // namespace dwconv3d::cuda

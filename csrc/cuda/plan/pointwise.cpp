@@ -13,21 +13,31 @@ bool is_pointwise(const Correlation& map) {
                      [](const AxisMap& axis) { return axis.is_identity(); });
 }
 
+// The bias gradient alone is a sum over dy, whatever the layer.
+bool is_bias_only(const Task& task) { return !task.result && !task.weight_sums; }
+
+int multiplier_of(const Task& task) {
+  return is_bias_only(task) ? 1 : task.map.source.share * task.map.result.share;
+}
+
 }  // namespace
 
-std::optional<Launch> pointwise_launch(const Task& task, const Device& device) {
-  const Correlation& map = task.map;
-  // The bias gradient alone is a sum over dy, whatever the layer.
-  const bool bias_only = !task.result && !task.weight_sums;
-  const bool sums = task.weight_sums || task.bias_sums;
-  if (map.dtype == DType::kFloat64 || (task.from_input && sums)) return std::nullopt;
-  if (!bias_only && !is_pointwise(map)) return std::nullopt;
+const char* pointwise_refusal(const Task& task) {
+  if (task.map.dtype == DType::kFloat64) return "it has no float64 kernels";
+  if (!is_bias_only(task) && !is_pointwise(task.map)) return "it is for 1x1x1 at stride 1";
+  if (multiplier_of(task) > std::ranges::max(kPointwiseWidths)) return "the multiplier is above 8";
+  if (task.from_input && (task.weight_sums || task.bias_sums))
+    return "it sums only while it reads dy";
+  return nullptr;
+}
 
+std::optional<Launch> pointwise_launch(const Task& task, const Device& device) {
+  if (pointwise_refusal(task) != nullptr) return std::nullopt;
+  const Correlation& map = task.map;
+  const bool sums = task.weight_sums || task.bias_sums;
   PointwiseParams p{};
-  p.multiplier = bias_only ? 1 : map.source.share * map.result.share;
-  const int* const width =
-      std::lower_bound(std::begin(kPointwiseWidths), std::end(kPointwiseWidths), p.multiplier);
-  if (width == std::end(kPointwiseWidths)) return std::nullopt;
+  p.multiplier = multiplier_of(task);
+  const int* const width = std::ranges::lower_bound(kPointwiseWidths, p.multiplier);
 
   const int bytes = element_bytes(map.dtype);
   const int64_t volume = int64_t{map.axes[0].sources} * map.axes[1].sources * map.axes[2].sources;
@@ -57,7 +67,7 @@ std::optional<Launch> pointwise_launch(const Task& task, const Device& device) {
 
   const int narrow_passes = task.from_input ? 1 : task.result + task.weight_sums;
   const double quad_bytes = 1.0 * kQuad * bytes * (p.multiplier + narrow_passes);
-  const double together = std::min<double>(resident, static_cast<double>(grid.blocks) / device.sms);
+  const double together = device.blocks_together(grid.blocks, resident);
   const double traffic = quad_bytes * static_cast<double>(quads) * p.channels;
   return Launch{
       .task = task,

@@ -10,7 +10,7 @@ namespace dwconv3d::cuda {
 namespace {
 
 constexpr int kMaxStep = 32;
-// With fewer factors in a plane, a step is all loading and the direct kernel does better.
+// With fewer factors in a plane, a step is all loading and the general kernel does better.
 constexpr int kLeastFactors = 7;
 
 // The least pitch of `size` bytes or more that lies `skew` further round the 128 bytes of banks.
@@ -57,8 +57,8 @@ std::optional<Launch> evaluate(const Task& task, const Device& device, WideParam
 
   const int window_rows = h.out_tile + h.tap_tile - 1, window_columns = w.out_tile + w.tap_tile - 1;
   p.pitch = round_up(window_columns, 4) * 4;
-  p.band_pitch = skewed(kWideTile * p.pitch, columns * 16);
-  p.plane_pitch = skewed(ceil_div(window_rows, kWideTile) * p.band_pitch, rows * columns * 16);
+  p.tile_pitch = skewed(kWideTile * p.pitch, columns * 16);
+  p.plane_pitch = skewed(ceil_div(window_rows, kWideTile) * p.tile_pitch, rows * columns * 16);
   p.factor_pitch = round_up(w.tap_tile, 4) * 4;
   p.factors = planes * p.plane_pitch;
   const Grid grid{static_cast<int64_t>(owners) * p.slots, round_up(planes * rows * columns, kWarp),
@@ -93,21 +93,30 @@ std::optional<Launch> evaluate(const Task& task, const Device& device, WideParam
 
 }  // namespace
 
-std::optional<Launch> wide_launch(const Task& task, const Device& device) {
+const char* wide_refusal(const Task& task) {
   const Correlation& map = task.map;
-  if (map.dtype == DType::kFloat64 || task.result == task.weight_sums) return std::nullopt;
-  if (task.result && map.result.share > 1) return std::nullopt;
+  if (map.dtype == DType::kFloat64) return "it has no float64 kernels";
+  if (task.result == task.weight_sums) return "it makes one of y, dx and dw at a time";
+  if (task.result && map.result.share > 1) return "dx would sum over a multiplier";
   for (const AxisMap& axis : map.axes) {
-    if (axis.stride * axis.input_dilation > kMaxStep || axis.dilation > kMaxStep)
-      return std::nullopt;
-    if (axis.input_dilation > 1 && (task.weight_sums || axis.dilation > 1)) return std::nullopt;
+    if (axis.stride * axis.input_dilation > kMaxStep || axis.dilation > kMaxStep) {
+      return "a stride or dilation is above 32";
+    }
+    if (axis.input_dilation > 1 && (task.weight_sums || axis.dilation > 1)) {
+      return "it upsamples only for y and dx, and without a dilation";
+    }
   }
+  const auto taps = [](const AxisMap& a) { return ceil_div(a.taps, a.stride * a.input_dilation); };
+  if (taps(map.axes[1]) * taps(map.axes[2]) < kLeastFactors) {
+    return "a plane has fewer than seven taps after its strides";
+  }
+  return nullptr;
+}
+
+std::optional<Launch> wide_launch(const Task& task, const Device& device) {
+  if (wide_refusal(task) != nullptr) return std::nullopt;
+  const Correlation& map = task.map;
   const AxisMap &h = map.axes[1], &w = map.axes[2];
-  if (ceil_div(h.taps, h.stride * h.input_dilation) *
-          ceil_div(w.taps, w.stride * w.input_dilation) <
-      kLeastFactors) {
-    return std::nullopt;
-  }
 
   // A plane of factors is one float32 chain.
   constexpr int kMostRows = 24, kMostColumns = 32, kMostPlanes = 64;

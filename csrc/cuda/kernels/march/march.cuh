@@ -124,7 +124,7 @@ DWCONV3D_INLINE void march_item(const MarchParams& p, const Buffers& buffers, co
   // Epilogue: add up the workers' sums, in scratch that lies over the stages.
   if constexpr (kSums) {
     const bool more = index + p.slots < p.items;
-    if (kResult || kTensor) barrier();
+    barrier();
     worker.reduce(p, buffers, job, {.first = index == job.slot, .last = !more});
     if (more) barrier();
   }

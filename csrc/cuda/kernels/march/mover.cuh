@@ -24,7 +24,7 @@ struct Route {
     begin = tile.offset + lead;
     int span = bytes, steps = 1;
 
-    // Each axis either lengthens the span or takes a digit of the thread's index.
+    // Each axis either lengthens the span or takes a coordinate from the thread's index.
     const auto place = [&](const TileAxis& axis, int origin, bool stepped) {
       int element = origin;
       if (axis.in_span) {
@@ -198,10 +198,10 @@ DWCONV3D_INLINE void fetch_tile(const Tile& tile, const Route& route, const void
   if (kSteps == kLoop && !transfer.wanted) return;
   const char* const base = static_cast<const char*>(tensor);
   const int begin = transfer.stage + route.begin, lead = begin & tile.shift_mask;
-  const Chunks<const char> chunks{
-      round_down(step_address(base + route.global, transfer.plane, tile.global_plane_stride),
-                 tile.shift_mask),
-      begin - lead, transfer.wanted ? route.room + lead : 0};
+  const Chunks<const char> chunks{round_down(step_address(displaced(base, route.global),
+                                                          transfer.plane, tile.global_plane_stride),
+                                             tile.shift_mask),
+                                  begin - lead, transfer.wanted ? route.room + lead : 0};
   if constexpr (kSteps != kLoop) {
     fetch_chunks<kChunk, kSteps>(tile, chunks);
   } else if (tile.chunk_bytes == 16 && !tile.overhangs) {
@@ -223,10 +223,9 @@ DWCONV3D_INLINE void drain_tile(const Tile& tile, const Route& route, void* tens
                                 const Transfer& transfer) {
   if (kSteps == kLoop && !transfer.wanted) return;
   const int begin = transfer.stage + route.begin, head = -begin & tile.shift_mask;
-  const Chunks<char> chunks{step_address(static_cast<char*>(tensor) + route.global, transfer.plane,
-                                         tile.global_plane_stride) +
-                                static_cast<unsigned>(head),
-                            begin + head,
+  char* const plane = step_address(displaced(static_cast<char*>(tensor), route.global),
+                                   transfer.plane, tile.global_plane_stride);
+  const Chunks<char> chunks{displaced(plane, static_cast<unsigned>(head)), begin + head,
                             transfer.wanted ? route.room - head - tile.shift_mask : 0};
   if constexpr (kSteps != kLoop) {
     drain_chunks<16, kSteps>(tile, chunks);
@@ -247,7 +246,7 @@ DWCONV3D_INLINE void drain_ends(const Tile& tile, const Route& route, void* tens
                                 const Transfer& transfer) {
   constexpr int kMask = kWidestChunk - 1, kBytes = kBytesOf<T>;
   if (!tile.ragged || !transfer.wanted) return;
-  char* const to = step_address(static_cast<char*>(tensor) + route.global, transfer.plane,
+  char* const to = step_address(displaced(static_cast<char*>(tensor), route.global), transfer.plane,
                                 tile.global_plane_stride);
   const int from = transfer.stage + route.begin, end = from + route.room;
   const int start = from - route.member * kWidestChunk, whole = (start + kMask) & ~kMask;

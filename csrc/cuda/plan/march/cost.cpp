@@ -236,8 +236,7 @@ Estimate MarchCost::estimate(const MarchParams& p, const Grid& grid, int residen
   demand.overlapped_waits =
       rounds * !synchronous_ * (spec_.has_sums() ? ticks : sources) / p.lookahead;
 
-  const double together =
-      std::min<double>(resident, static_cast<double>(grid.blocks) / device_.sms);
+  const double together = device_.blocks_together(grid.blocks, resident);
   const double worker_tiles = static_cast<double>(grid.threads) /
                               (spec_.engine == Engine::kTensor ? kWarp : 1) * items * samples *
                               planes / split.tap_chunks.value;

@@ -186,13 +186,13 @@ void stack_for_tensor_cores(const MarchParams& p, int columns, Tile& tile) {
 
 // The mean over a block's warps of the wavefronts that one element for each worker takes.
 double wavefronts(const MarchParams& p, const Tile& tile) {
-  struct Digit {
+  struct WorkerLoop {
     int count;
     int stride;
   };
   const int column_phases = p.w.worker_phases.value, row_phases = p.h.worker_phases.value;
   const int filter_stride = tile.channel.stride / tile.share.value;
-  const std::array<Digit, 7> digits{
+  const std::array<WorkerLoop, 7> loops{
       {{p.inner_filters.value, filter_stride},
        {column_phases, tile.column.stride},
        {p.w.workers.value / column_phases, tile.worker_columns.group_stride},
@@ -205,9 +205,9 @@ double wavefronts(const MarchParams& p, const Tile& tile) {
   std::array<int, kSampled> offsets;
   offsets[0] = 0;
   int workers = 1;
-  for (const Digit& digit : digits) {
-    const int more = std::min(workers * digit.count, kSampled);
-    for (int i = workers; i < more; ++i) offsets[i] = offsets[i - workers] + digit.stride;
+  for (const WorkerLoop& loop : loops) {
+    const int more = std::min(workers * loop.count, kSampled);
+    for (int i = workers; i < more; ++i) offsets[i] = offsets[i - workers] + loop.stride;
     workers = more;
   }
   int total = 0;

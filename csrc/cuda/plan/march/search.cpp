@@ -22,16 +22,6 @@ bool addressable(const Correlation& map, const View& view) {
          view.axes[0] <= kMaxIndex / element_bytes(map.dtype);
 }
 
-bool marchable(const Task& task) {
-  const Correlation& map = task.map;
-  for (const AxisMap& axis : map.axes) {
-    if (axis.dilation > kMaxDilation || (axis.dilation > 1 && !axis.is_unstrided())) return false;
-  }
-  return map.axes[0].stride * map.axes[0].input_dilation <= kMaxDepthStride &&
-         (!task.result || map.result.share == 1) && addressable(map, map.source) &&
-         addressable(map, map.result);
-}
-
 bool matches(const PlaneAxis& axis, const AxisMap& map) {
   return axis.taps == map.taps && axis.stride == map.stride &&
          axis.input_dilation == map.input_dilation;
@@ -107,7 +97,8 @@ class Search {
     const Correlation& map = p_.map;
     while (!fit_tiles(spec_, shape, task_.alignment, p_)) {
       shape.least_threads = 2 * threads_of(spec_, shape);
-      if (shape.least_threads > kMaxThreads) return kNever;
+      // A tensor-core worker has no way to stay idle.
+      if (tensor_ || shape.least_threads > kMaxThreads) return kNever;
     }
     threads_ = threads_of(spec_, shape);
     in_full_ = in_full;
@@ -273,10 +264,30 @@ void search(const std::vector<int>& instances, const Task& task, const Device& d
 
 }  // namespace
 
+const char* march_refusal(const Task& task) {
+  const Correlation& map = task.map;
+  if (map.dtype == DType::kFloat64) return "it has no float64 kernels";
+  for (const AxisMap& axis : map.axes) {
+    if (axis.dilation > kMaxDilation) return "a dilation is above 32";
+    if (axis.dilation > 1 && !axis.is_unstrided()) return "an axis has a stride and a dilation";
+  }
+  if (map.axes[0].stride * map.axes[0].input_dilation > kMaxDepthStride) {
+    return "the depth stride is above 8";
+  }
+  if (task.result && map.result.share > 1) return "dx would sum over a multiplier";
+  if (!addressable(map, map.source) || !addressable(map, map.result)) {
+    return "the planes are too large or too many for 32-bit offsets";
+  }
+  const auto serves = [&](const Spec& spec) { return suits(spec, task); };
+  return std::ranges::any_of(specs::kList, serves)
+             ? nullptr
+             : "it has no instance for these taps and strides";
+}
+
 std::vector<Launch> march_launches(const Task& task, const Device& device, bool tensor_cores,
                                    bool every_instance) {
   std::vector<Launch> launches;
-  if (!marchable(task)) return launches;
+  if (march_refusal(task) != nullptr) return launches;
   std::vector<int> on_fmas, on_tensor_cores;
   for (int instance = 0; instance < kSpecCount; ++instance) {
     const Spec& spec = specs::kList[instance];
