@@ -11,5 +11,5 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set(CSRC ${PROJECT_SOURCE_DIR}/csrc)
 
-add_subdirectory(tests/emulator)
+add_subdirectory(tools/emulator)
 add_subdirectory(tests/cpu)

@@ -13,7 +13,7 @@ HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 -o '^GPU')
 PYTEST := $(LOCAL) OMP_NUM_THREADS=1 pytest -q -n auto --maxprocesses 4 --dist worksteal
 # sed cuts each compiler command down to its source's name.
 BUILD := python setup.py -q build_ext --inplace | sed -uE 's|^(\[[0-9/]+\]) .* -c [^ ]*/(csrc/[^ ]+) .*|\1 \2|'
-CXX_FILES = $(shell find csrc tests benchmarks -type f | grep -E '\.(h|cpp|cuh|cu)$$')
+CXX_FILES = $(shell find csrc tests tools benchmarks -type f | grep -E '\.(h|cpp|cuh|cu)$$')
 
 .PHONY: help bench test test-slow lint format kernel-report gpu-check build clean
 
@@ -45,7 +45,7 @@ format: $(VENV)/.dev ## Format Python and C++ in place
 kernel-report: build ## Analyse the CUDA kernels' plans and machine code, without a GPU
 	$(LOCAL) python -m benchmarks.kernel_report $(ARGS)
 
-gpu-check: ## Build, test and time on a GPU in ten minutes, offline, with PYTHON's own torch
+gpu-check: ## Build, test and time on a GPU, offline, with PYTHON's own torch; ARGS=--help for its parts
 	$(PYTHON) -m benchmarks.gpu_check --report "$(REPORT)" $(ARGS)
 
 # Without a GPU, sm_90 is the machine code that the tests and the kernel report read.

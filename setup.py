@@ -5,6 +5,7 @@ They are two modules because the CUDA one links libtorch_cuda, which a CPU-only 
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -189,6 +190,16 @@ def cuda_extension(toolkit: Toolkit) -> Extension:
     return module
 
 
+def write_digest(path: Path) -> str:
+    """A source file by which the package knows whether a binary is its own."""
+    digest = runpy.run_path(str(ROOT / "dwconv3d/_sources.py"))["digest"](ROOT / "csrc")
+    text = f'extern "C" const char* dwconv3d_source_digest() {{ return "{digest}"; }}\n'
+    if not path.exists() or path.read_text() != text:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    return str(path)
+
+
 class Build(cpp_extension.BuildExtension):
     def finalize_options(self) -> None:
         # Metadata and sdists need no toolkit, so the CUDA module joins only here.
@@ -214,10 +225,13 @@ class Build(cpp_extension.BuildExtension):
         # The modules share sources but not flags. In one folder, each would undo the other's work.
         shared: str = self.build_temp  # type: ignore[has-type]
         self.build_temp = os.path.join(shared, ext.name)
+        sources = ext.sources
         try:
+            if ext.name != CUDA_MODULE:
+                ext.sources = [*sources, write_digest(Path(shared, "digest.cpp"))]
             super().build_extension(ext)
         finally:
-            self.build_temp = shared
+            self.build_temp, ext.sources = shared, sources
 
 
 if __name__ == "__main__":

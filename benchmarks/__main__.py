@@ -8,12 +8,18 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import layer_times, overhead, plan_times, steps
-from benchmarks.catalog import PASSES, Layer, load_layers, parse_layer
+from benchmarks import cliffs, layer_times, overhead, plan_times, steps
 from benchmarks.measure import Settings
 from benchmarks.operands import DTYPES, LAYOUTS
+from tools.layers import PASSES, Layer, load_layers, parse_layer
 
-MODES = {"layers": layer_times, "plans": plan_times, "overhead": overhead, "steps": steps}
+MODES = {
+    "layers": layer_times,
+    "plans": plan_times,
+    "cliffs": cliffs,
+    "overhead": overhead,
+    "steps": steps,
+}
 
 
 def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -59,11 +65,15 @@ def make_parser() -> argparse.ArgumentParser:
         help='your own, such as "2x32x16x56x56 k3 s1x2x2 p1 d1 m1 transposed bias"',
     )
     add(by_layer, "--dtype", nargs="+", choices=DTYPES, default=["float32", "bfloat16"])
-    add(by_layer, "--layout", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
-    add(by_layer, "--pass", nargs="+", choices=PASSES, default=PASSES[:2], dest="passes")
-    add(by_layer, "--minutes", type=positive(float), help="start no layer after this time")
+    add("cliffs", "--count", type=positive(int), default=200, help="default: %(default)s")
+    add("cliffs", "--seed", type=int, default=0)
+    add("cliffs", "--dtype", nargs="+", choices=DTYPES, default=list(DTYPES))
+    timed = f"{by_layer} cliffs"
+    add(timed, "--layout", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
+    add(timed, "--pass", nargs="+", choices=PASSES, default=PASSES[:2], dest="passes")
+    add(timed, "--minutes", type=positive(float), help="start no layer after this time")
     add(
-        by_layer + " overhead",
+        f"{timed} overhead",
         "--seconds",
         type=positive(float),
         default=0.03,
@@ -86,7 +96,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("layers", "--chart", type=Path, metavar="FILE", help="draw the speed-ups as .png or .svg")
     add("steps", "--model", nargs="+", choices=steps.MODELS, default=list(steps.MODELS))
-    add("steps", "--dtype", nargs="+", choices=DTYPES, default=["float32"])
+    add("steps", "--dtype", nargs="+", choices=steps.AGREEMENT, default=["float32"])
     add("steps", "--layout", nargs="+", choices=LAYOUTS, default=["NCDHW"])
     add("steps", "--batch", type=positive(int), help="default: a size that suits the device")
     add("steps", "--repeats", type=positive(int), default=3, help="timed steps of each side")
@@ -132,8 +142,11 @@ def main(arguments: Sequence[str]) -> bool:
             repeats=options.repeats,
             json_path=options.json,
         )
-    layers = select_layers(options)
     common = (device, options.dtype, options.layout, options.passes, options.seconds)
+    if options.mode == "cliffs":
+        settings = Settings(*common, eager=True)
+        return cliffs.run(options.count, options.seed, settings, options.minutes, options.json)
+    layers = select_layers(options)
     if options.mode == "plans":
         return plan_times.run(
             layers, Settings(*common), minutes=options.minutes, json_path=options.json

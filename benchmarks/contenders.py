@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 import dwconv3d
-from benchmarks.catalog import Layer, Mask
 from benchmarks.operands import DTYPES, Operands, stock_conv
 from dwconv3d import _backends
-from dwconv3d._reference import Results, without_cudnn
+from dwconv3d._diagnostics.reference import Results, without_cudnn
+from dwconv3d._plans import Plan
+from tools.layers import Layer, Mask
 
 Call = Callable[[], Results]
 Contender = Callable[[Layer, Operands, Mask], Call]
@@ -26,7 +27,7 @@ def our_conv(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Te
     function = (
         dwconv3d.depthwise_conv_transpose3d if layer.transposed else dwconv3d.depthwise_conv3d
     )
-    return function(x, weight, bias, layer.stride, layer.padding, dilation=layer.dilation)
+    return function(x, weight, bias, layer.stride, layer.stock_padding, dilation=layer.dilation)
 
 
 def through_autograd(convolution: Convolution) -> Contender:
@@ -74,7 +75,7 @@ def our_operators(layout: str) -> Contender:
 def native(layer: Layer, operands: Operands, mask: Mask) -> Call:
     """PyTorch's own CUDA kernels, which channels-last and transposed layers would bypass."""
     x, weight, bias, dy = operands
-    geometry = (layer.stride, layer.padding, layer.dilation, layer.transposed, (0, 0, 0))
+    geometry = (layer.stride, layer.stock_padding, layer.dilation, layer.transposed, (0, 0, 0))
 
     def call() -> Results:
         with without_cudnn():
@@ -92,7 +93,12 @@ def cudnn(layer: Layer, operands: Operands, mask: Mask) -> Call:
     """Autotuned cuDNN, to which `F.conv3d` never sends an NCDHW depthwise layer."""
     x, weight, bias, dy = operands
     fine, coarse = (dy, x) if layer.transposed else (x, dy)
-    stride, padding, dilation, groups = layer.stride, layer.padding, layer.dilation, layer.channels
+    stride, padding, dilation, groups = (
+        layer.stride,
+        layer.stock_padding,
+        layer.dilation,
+        layer.channels,
+    )
     unread = [
         (size + 2 * p - span) % s
         for size, span, s, p in zip(fine.shape[2:], layer.span, stride, padding, strict=True)
@@ -123,11 +129,9 @@ def cudnn(layer: Layer, operands: Operands, mask: Mask) -> Call:
     }
 
 
-def plans(layer: Layer, dtype: str, layout: str, mask: Mask, device: torch.device) -> list[str]:
+def plans(layer: Layer, dtype: str, layout: str, mask: Mask, device: torch.device) -> list[Plan]:
     """Our legal plans for a pass, the chosen one first."""
     geometry = (*layer.operator_geometry, layout == "NDHWC")
     if device.type == "cuda":
         device = torch.device("cuda", torch.cuda.current_device())
-    return _backends.plans(
-        device, DTYPES[dtype], layer.input_shape, layer.weight_shape, geometry, mask
-    )
+    return _backends.plans(device, DTYPES[dtype], layer.shape, layer.weight_shape, geometry, mask)

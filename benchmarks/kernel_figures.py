@@ -2,14 +2,16 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from benchmarks.catalog import Layer
-from benchmarks.machine_code import Resources
-from tests.emulator import library
+from dwconv3d import _plans
+from tools.emulator import library
+from tools.layers import Layer
+from tools.machine_code import Resources
 
 # An H100.
 SMS = 132
@@ -26,7 +28,7 @@ class Call:
     channels_last: bool
 
     @property
-    def fields(self) -> list[int]:
+    def fields(self) -> Sequence[int]:
         mask = self.layer.mask(self.pass_name)
         return library.call_fields(self.layer, self.dtype, self.channels_last, mask)
 
@@ -50,12 +52,12 @@ class Call:
         if not self.channels_last and not layer.transposed and layer.stride[2] > layer.kernel[2]:
             per_sector = SECTOR // size
             columns = {
-                o * layer.stride[2] + tap - layer.padding[2]
+                o * layer.stride[2] + tap - layer.stock_padding[2]
                 for o in range(layer.output_shape[4])
                 for tap in range(layer.kernel[2])
             } & set(range(layer.size[2]))
             touched = min(len({c // per_sector for c in columns}) * per_sector, layer.size[2])
-            unread = math.prod(layer.input_shape) * layer.reach[1] * (touched / len(columns) - 1)
+            unread = math.prod(layer.shape) * layer.reach[1] * (touched / len(columns) - 1)
         return (self.compulsory_bytes + unread * size) / SECTOR
 
 
@@ -63,14 +65,14 @@ class Call:
 class Launch:
     """`plan` and `counts` are the emulator library's answers for it."""
 
-    plan: dict[str, Any]
+    plan: _plans.Launch
     counts: dict[str, Any]
     resources: Resources | None = None
     loop: Counter[str] | None = None
 
     @property
     def aligned(self) -> bool:
-        return "copies 16/16" in self.plan["text"]
+        return self.plan.figures.get("narrowest_copy") == 16
 
     @property
     def ffma_share(self) -> float:
@@ -82,11 +84,11 @@ class Launch:
 
     @property
     def waves(self) -> float:
-        return self.plan["blocks"] / (SMS * self.plan["resident"])
+        return self.plan.figures["blocks"] / (SMS * self.plan.figures["resident"])
 
 
 def launches_of(call: Call) -> list[Launch]:
     """Sectors vary from block to block, so memory-bound layers get the larger sample."""
     plan = library.plans(call.fields)[0]
     counts = library.count(call.fields, 24 if call.memory_bound else 4)
-    return [Launch(*pair) for pair in zip(plan["launches"], counts, strict=True)]
+    return [Launch(*pair) for pair in zip(plan.launches, counts, strict=True)]

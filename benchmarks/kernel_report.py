@@ -14,9 +14,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import machine_code
-from benchmarks.catalog import load_layers, parse_layer
 from benchmarks.kernel_figures import SMS, Call, Launch, launches_of
+from tools import machine_code
+from tools.layers import load_layers, parse_layer
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -41,13 +41,13 @@ def fma_rows(call: Call, launches: list[Launch]) -> Iterator[list[str]]:
     """One row for each launch; figures of the whole pass stand in the first."""
     sectors = sum(launch.counts["sectors"] for launch in launches) / call.compulsory_sectors
     for launch in launches:
-        first, plan = launch is launches[0], launch.plan
-        sums_only_bias = plan["text"].startswith("pointwise db")
+        first, plan = launch is launches[0], launch.plan.figures
+        sums_only_bias = launch.plan.results == ["db"]
         streams = call.memory_bound and not sums_only_bias
         local = launch.resources.local_bytes if launch.resources else 0
         yield [
             f"{'NDHWC' if call.channels_last else 'NCDHW'} {NAMES[call.dtype]}" if first else "",
-            plan["text"],
+            launch.plan.text,
             cell(str(local), local == 0),
             ffma_cell(call, launch),
             cell(f"{plan['useful_share']:.0%}", plan["useful_share"] >= 0.7 or sums_only_bias),
@@ -67,10 +67,10 @@ def tensor_row(call: Call, launches: list[Launch]) -> list[str]:
     local = sum(launch.resources.local_bytes for launch in launches if launch.resources)
     return [
         f"{call.layer.spec}, {NAMES[call.dtype]}",
-        " + ".join(launch.plan["text"] for launch in launches),
+        " + ".join(launch.plan.text for launch in launches),
         cell(str(local), local == 0),
         cell(f"{loads:.2f}", loads == 1),
-        " + ".join(f"{launch.plan['useful_share']:.0%}" for launch in launches),
+        " + ".join(f"{launch.plan.figures['useful_share']:.0%}" for launch in launches),
     ]
 
 

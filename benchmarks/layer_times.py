@@ -1,6 +1,7 @@
 """Times layers beside PyTorch's kernels, after checking each result against float64."""
 
 import dataclasses
+import math
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,8 +9,37 @@ from pathlib import Path
 import torch
 
 from benchmarks import machine, report
-from benchmarks.catalog import Layer, scaled_down
 from benchmarks.measure import Bench, Row, Settings
+from tools.layers import Layer
+
+CPU_ELEMENTS = 4_200_000
+CPU_MACS = 600_000_000
+
+
+def scaled_down(layer: Layer, budget: float = 1.0) -> Layer:
+    """A layer that a CPU measures quickly. Width and geometry never change.
+
+    What matters least to a kernel is halved first: batch, then depth and height while they hold
+    the kernel twice, then channels. Only very large kernels need the last two stages.
+    """
+    depth_span, height_span, _ = layer.span
+    stages = (
+        (0, 1),
+        (2, max(8, 2 * depth_span)),
+        (3, max(24, 2 * height_span)),
+        (1, 16),
+        (2, max(12, depth_span - 2 * layer.stock_padding[0] + 11)),
+        (3, max(24, height_span - 2 * layer.stock_padding[1] + 11)),
+    )
+    for axis, least in stages:
+        while layer.shape[axis] > least and (
+            max(math.prod(layer.shape), math.prod(layer.output_shape)) > CPU_ELEMENTS * budget
+            or layer.macs > CPU_MACS * budget
+        ):
+            shape = list(layer.shape)
+            shape[axis] = max(least, shape[axis] // 2)
+            layer = dataclasses.replace(layer, shape=tuple(shape))
+    return layer
 
 
 def with_progress(layers: Sequence[Layer], minutes: float | None) -> Iterator[tuple[str, Layer]]:

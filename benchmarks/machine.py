@@ -13,11 +13,12 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.catalog import Layer
 from benchmarks.operands import DTYPES
-from benchmarks.timing import Work, graph_seconds, wall_seconds
+from benchmarks.timing import graph_seconds
 from dwconv3d import _cpu
-from dwconv3d._versions import processor_name
+from dwconv3d._diagnostics.timing import Work, wall_seconds
+from dwconv3d._diagnostics.versions import processor_name
+from tools.layers import Layer
 
 LAUNCH_SECONDS = 4e-6
 # Options of glibc's mallopt.
@@ -120,7 +121,8 @@ def fma_rate(device: torch.device) -> float:
 def floor_seconds(layer: Layer, pass_name: str, dtype: str, device: torch.device) -> float:
     """The larger of compulsory bytes over bandwidth and FMAs over peak, plus a GPU's launches."""
     traffic = layer.compulsory_bytes(pass_name, DTYPES[dtype].itemsize)
-    arithmetic = layer.pass_macs(pass_name) / fma_rate(device)
+    # float64 runs at half the rate at best.
+    arithmetic = layer.pass_macs(pass_name) / fma_rate(device) * (2 if dtype == "float64" else 1)
     if device.type == "cuda":
         return max(traffic / bandwidth(device), arithmetic) + LAUNCH_SECONDS
     # Repeated CPU calls find their operands in cache, so the copy gets a working set like theirs.

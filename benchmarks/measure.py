@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 import torch
 
 from benchmarks import contenders, timing
-from benchmarks.catalog import Layer
 from benchmarks.machine import floor_seconds
 from benchmarks.operands import DTYPES, LAYOUTS, draw, reference_for, stock_conv
-from dwconv3d._reference import BOUNDS
-from dwconv3d._selfcheck import tensor_cores
-from dwconv3d._timing import wall_seconds
+from dwconv3d._diagnostics.check import tensor_cores
+from dwconv3d._diagnostics.reference import BOUNDS
+from dwconv3d._diagnostics.timing import wall_seconds
+from tools.layers import Layer
 
 OURS = "ours"
 ONE_THREAD = "ours 1 thread"
@@ -141,7 +141,9 @@ class Bench:
 
     def plans(self, dtype: str, layout: str, pass_name: str) -> list[str]:
         mask = self.layer.mask(pass_name)
-        return contenders.plans(self.layer, dtype, layout, mask, self.settings.device)
+        return list(
+            map(str, contenders.plans(self.layer, dtype, layout, mask, self.settings.device))
+        )
 
     def ours(self, dtype: str, layout: str, pass_name: str) -> dict[str, Measurement]:
         key = (dtype, layout, pass_name)

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.catalog import Layer
-from dwconv3d._reference import Reference
+from dwconv3d._diagnostics.reference import Reference
+from tools.layers import Layer
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
 LAYOUTS = {"NCDHW": torch.contiguous_format, "NDHWC": torch.channels_last_3d}
 
 
@@ -35,7 +35,7 @@ def draw(layer: Layer, device: torch.device) -> Operands:
         return torch.randn(shape, generator=generator, device=device).half().bfloat16()
 
     x, weight, dy = (
-        values(*shape) for shape in (layer.input_shape, layer.weight_shape, layer.output_shape)
+        values(*shape) for shape in (layer.shape, layer.weight_shape, layer.output_shape)
     )
     return Operands(x, weight, values(layer.filters) if layer.bias else None, dy)
 
@@ -43,7 +43,13 @@ def draw(layer: Layer, device: torch.device) -> Operands:
 def stock_conv(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     function = F.conv_transpose3d if layer.transposed else F.conv3d
     return function(
-        x, weight, bias, layer.stride, layer.padding, groups=x.shape[1], dilation=layer.dilation
+        x,
+        weight,
+        bias,
+        layer.stride,
+        layer.stock_padding,
+        groups=x.shape[1],
+        dilation=layer.dilation,
     )
 
 

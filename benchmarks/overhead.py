@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import dwconv3d
 from benchmarks import machine, report
-from dwconv3d._timing import Work, wall_seconds
+from dwconv3d._diagnostics.timing import Work, wall_seconds
 
 # The second has next to no arithmetic, so it is all host work.
 SHAPES = ((2, 16, 8, 8, 8), (1, 16, 1, 1, 1))
@@ -29,6 +29,27 @@ def calls(module: nn.Module, x: Tensor) -> dict[str, Work]:
         "forward": lambda: module(x),
         "fwd+bwd": lambda: torch.autograd.grad(module(x), leaves, dy),
     }
+
+
+def added_by_enable(device: torch.device, seconds: float) -> list[dict[str, object]]:
+    """To a call that it leaves to PyTorch."""
+    print(f"\n{'dense, one pixel':<25}{'enabled':>9}{'stock':>9}{'added':>10}")
+    records: list[dict[str, object]] = []
+    for kind, dimensions in ((nn.Conv2d, 2), (nn.Conv3d, 3)):
+        x = torch.randn(1, 4, *[1] * dimensions, device=device, requires_grad=True)
+        for name, work in calls(kind(4, 4, 1, device=device), x).items():
+            rounds = []
+            for _ in range(ROUNDS):
+                with dwconv3d.enable():
+                    enabled = wall_seconds(work, device, seconds)
+                rounds.append((enabled, wall_seconds(work, device, seconds)))
+            enabled, stock = map(statistics.median, zip(*rounds, strict=True))
+            cells = map(report.microseconds, (enabled, stock, enabled - stock))
+            print("{:<14}{:<11}{:>9}{:>9}{:>10}".format(kind.__name__, name, *cells))
+            records.append(
+                {"layer": kind.__name__, "call": name, "enabled": enabled, "stock": stock}
+            )
+    return records
 
 
 def run(device: torch.device, seconds: float, json_path: Path | None = None) -> bool:
@@ -53,5 +74,6 @@ def run(device: torch.device, seconds: float, json_path: Path | None = None) -> 
                 f"{report.microseconds(stock_time):>9}{report.times(stock_time / our_time):>10}"
             )
             records.append({"shape": shape, "call": name, "ours": our_time, "stock": stock_time})
-    report.write_json(json_path, {"machine": title, "rows": records})
+    passed_on = added_by_enable(device, seconds)
+    report.write_json(json_path, {"machine": title, "rows": records, "passed_on": passed_on})
     return True

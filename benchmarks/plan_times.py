@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import contenders, machine, report
-from benchmarks.catalog import Layer
 from benchmarks.layer_times import with_progress
 from benchmarks.measure import Bench, Measurement, Settings
-from dwconv3d._selfcheck import tensor_cores
+from dwconv3d._diagnostics.check import tensor_cores
+from tools.layers import Layer
 
 WORST_SHOWN = 15
 

@@ -3,18 +3,23 @@
 It also shuffles the tests, so that a run that is cut short has met every kind.
 """
 
-import os
 import random
 from typing import Any
 
 import pytest
 
 _started = _total = 0
+_is_worker = False
 
 
 def _say(text: str) -> None:
-    if "PYTEST_XDIST_WORKER" not in os.environ:
+    if not _is_worker:
         print(f"\n{text}", flush=True)
+
+
+def pytest_configure(config: Any) -> None:
+    global _is_worker
+    _is_worker = hasattr(config, "workerinput")
 
 
 def pytest_collection_modifyitems(items: list[Any]) -> None:

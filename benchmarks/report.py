@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from benchmarks.catalog import Layer
 from benchmarks.machine import fma_rate
 from benchmarks.measure import BOTH, ONE_THREAD, OURS, TENSOR_CORES, Row, Settings
+from tools.layers import Layer
 
 Figure = Callable[[Row], float | None]
 

@@ -1,5 +1,6 @@
-"""Times whole training steps of real models before and after `convert`, with peak memory."""
+"""Times whole training steps of real models on our kernels and on PyTorch's, with peak memory."""
 
+import contextlib
 import copy
 import itertools
 import re
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 import dwconv3d
 from benchmarks import machine, report, timing
 from benchmarks.operands import DTYPES, LAYOUTS
-from dwconv3d._timing import seconds_each
+from dwconv3d._diagnostics.timing import seconds_each
 
 Shape = tuple[int, ...]
 
@@ -41,11 +42,38 @@ def mvit_v2_s() -> nn.Module:
     return mvit_v2_s()
 
 
+def x3d_m_of_mmcv_layers() -> nn.Module:
+    """With each depthwise layer in mmcv's `ConvModule`, as mmaction2 builds it."""
+    from mmcv.cnn import ConvModule
+
+    model = x3d_m()
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, nn.Conv3d) and layer.groups > 1:
+            sizes = layer.in_channels, layer.out_channels, layer.kernel_size, layer.stride
+            options = {"groups": layer.groups, "bias": False, "conv_cfg": {"type": "Conv3d"}}
+            model.set_submodule(name, ConvModule(*sizes, layer.padding, act_cfg=None, **options))
+    return model
+
+
+class Ssim(nn.Module):
+    """MONAI's loss, on a prediction that costs next to nothing."""
+
+    def __init__(self) -> None:
+        from monai.losses import SSIMLoss
+
+        super().__init__()
+        self.gain, self.loss = nn.Parameter(torch.tensor(0.5)), SSIMLoss(spatial_dims=3)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.loss(torch.sigmoid(self.gain * x), torch.sigmoid(x))
+
+
 @dataclass(frozen=True)
 class Model:
     build: Callable[[], nn.Module]
     cpu_input: Shape
     cuda_input: Shape
+    routed: bool = False  # by `enable`; else converted
 
 
 MODELS = {
@@ -53,6 +81,8 @@ MODELS = {
     "MedNeXt-S-k3": Model(lambda: mednext_s(3), (1, 1, 64, 64, 64), (2, 1, 128, 128, 128)),
     "MedNeXt-S-k5": Model(lambda: mednext_s(5), (1, 1, 64, 64, 64), (2, 1, 128, 128, 128)),
     "MViTv2-S": Model(mvit_v2_s, (1, 3, 16, 224, 224), (4, 3, 16, 224, 224)),
+    "X3D-M-mmcv": Model(x3d_m_of_mmcv_layers, (2, 3, 16, 224, 224), (16, 3, 16, 224, 224), True),
+    "SSIM": Model(Ssim, (2, 1, 64, 64, 64), (2, 1, 128, 128, 128), True),
 }
 
 
@@ -65,15 +95,17 @@ def wake(model: nn.Module) -> nn.Module:
 
 
 class Trainer:
-    def __init__(self, model: nn.Module, x: Tensor, dtype: str) -> None:
+    def __init__(self, model: nn.Module, x: Tensor, dtype: str, routed: bool = False) -> None:
+        self.routed = routed
         self.model, self.x, self.dtype = model, x, DTYPES[dtype]
         # At a rate of 0 the update does all its work, and both sides keep the same weights.
         self.optimizer = torch.optim.SGD(model.parameters(), lr=0.0, momentum=0.9)
 
     def forward_and_backward(self) -> Tensor:
-        with torch.autocast(self.x.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            output = self.model(self.x)
-        ((output.float() - 1).square().mean() * LOSS_SCALE).backward()
+        with dwconv3d.enable() if self.routed else contextlib.nullcontext():
+            with torch.autocast(self.x.device.type, self.dtype, self.dtype != torch.float32):
+                output = self.model(self.x)
+            ((output.float() - 1).square().mean() * LOSS_SCALE).backward()
         return output.detach()
 
     def step(self) -> None:
@@ -114,7 +146,7 @@ def resident_high_water() -> int:
 
 
 class Trial:
-    """One model, stock and converted. Making it checks that both agree, and measures memory."""
+    """One model, stock and ours. Making it checks that both agree, and measures memory."""
 
     def __init__(self, name: str, shape: Shape, device: torch.device, dtype: str, layout: str):
         torch.manual_seed(0)
@@ -122,7 +154,8 @@ class Trial:
         model.to(memory_format=LAYOUTS[layout])
         x = torch.randn(shape, device=device).contiguous(memory_format=LAYOUTS[layout])
         self.key = f"{name:<14}{'x'.join(map(str, shape)):<18}{dtype:<10}{layout:<6}"
-        self.ours = Trainer(dwconv3d.convert(copy.deepcopy(model)), x, dtype)
+        twin, routed = copy.deepcopy(model), MODELS[name].routed
+        self.ours = Trainer(twin if routed else dwconv3d.convert(twin), x, dtype, routed)
         self.stock = Trainer(model, x, dtype)
         actual, expected = self.ours.first_step(), self.stock.first_step()
         self.errors = {k: float((actual[k] - e).norm() / e.norm()) for k, e in expected.items()}

@@ -6,7 +6,7 @@ import statistics
 import torch
 from torch import Tensor
 
-from dwconv3d._timing import Work
+from dwconv3d._diagnostics.timing import Work
 
 MOST_REPLAYS = 50
 

@@ -1,18 +1,18 @@
 """Fast depthwise 3D convolution for PyTorch."""
 
-from . import _registrations  # noqa: F401
 from ._autograd import DepthwiseConv3dFunction
-from ._compare import compare
-from ._comparison import Comparison
 from ._convert import convert, revert
-from ._explain import explain
+from ._diagnostics.compare import compare
+from ._diagnostics.comparison import Comparison
+from ._diagnostics.explain import explain
+from ._diagnostics.versions import VERSION as _VERSION
 from ._flops import FlopCount, count_flops
 from ._functional import depthwise_conv3d, depthwise_conv3d_backward, depthwise_conv_transpose3d
+from ._integrations import register as _register  # noqa: F401
 from ._modules import DepthwiseConv3d, DepthwiseConvTranspose3d
 from ._routing import disable, enable
-from ._versions import VERSION
 
-__version__ = VERSION
+__version__ = _VERSION
 
 __all__ = [
     "Comparison",

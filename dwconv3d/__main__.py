@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from . import _launcher
-from ._selfcheck import check
-from ._versions import versions
+from ._diagnostics.check import check
+from ._diagnostics.versions import versions
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

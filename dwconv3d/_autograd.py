@@ -220,7 +220,7 @@ def _autograd_kernel(function: type[torch.autograd.Function]) -> Callable[..., A
 
     @_internals.left_uncompiled
     def kernel(*arguments: Any) -> Any:
-        if not _internals.in_transform():
+        if not _internals.in_transform(arguments):
             return apply(*arguments, None)
         modes = torch.is_grad_enabled(), _internals.forward_grad_enabled()
         return apply_to_level(*arguments, modes)

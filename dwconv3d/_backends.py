@@ -3,46 +3,59 @@
 import functools
 import importlib
 import importlib.util
+import json
 import os
 import pkgutil
 import sys
 import warnings
 from collections.abc import Sequence
 from contextvars import ContextVar
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _internals, _ops
+from . import _internals, _ops, _sources
+from ._plans import Plan
 
 _REINSTALL = "pip install --force-reinstall --no-deps --no-build-isolation ."
+DTENSOR = "torch.distributed.tensor.DTensor"
 
 # Subclasses whose own handling of operators is known to pass ours through. Any other may give
 # convolution a meaning of its own, as tensors sharded in space do, and must meet the stock one.
 _TRANSPARENT_SUBCLASSES = _internals.TRANSPARENT_SUBCLASSES | {
-    "torch.Tensor",
     "torch.nn.parameter.Parameter",
     "torch.nn.parameter.Buffer",
-    "torch.distributed.tensor.DTensor",
+    DTENSOR,
     "monai.data.meta_tensor.MetaTensor",
 }
+# Those that could not be taught our operators, and why.
+broken_subclasses: dict[str, str] = {}
 
 
 def _load_cpu() -> ModuleType:
-    if importlib.util.find_spec("._cpu", __package__) is None:
-        # In a clone after `pip install .`, Python finds the source folder first, which has no
-        # compiled modules; the installed copy's will do.
+    # In a clone after `pip install .`, Python finds the source folder first, which has no compiled
+    # modules. The installed copy's will do, if they came from the same sources.
+    borrows = importlib.util.find_spec("._cpu", __package__) is None
+    if borrows:
         package = sys.modules[__package__]
         package.__path__ = pkgutil.extend_path(package.__path__, __package__)
     try:
-        return importlib.import_module("._cpu", __package__)
+        module = importlib.import_module("._cpu", __package__)
     except ImportError as error:
         raise ImportError(
             f"dwconv3d's compiled kernels did not load ({error}). Run `pip install .` in its "
             "source folder. It needs torch 2.11 or newer."
         ) from error
+    clone = Path(__file__).parents[1]
+    if borrows and getattr(module, "source_digest", str)() != _sources.digest(clone / "csrc"):
+        raise ImportError(
+            f"dwconv3d's Python code is that of {clone}, but {module.__file__} was built from "
+            "other sources. Run `pip install .` in that folder, or start Python outside it."
+        )
+    return module
 
 
 def _load_cuda() -> tuple[ModuleType | None, str]:
@@ -109,47 +122,43 @@ def cuda_obstacle(index: int) -> str | None:
     return None if error is None else _load_advice(error, index)
 
 
-def _ask(
-    question: str,
+def plans(
     device: torch.device,
     dtype: torch.dtype,
     input_shape: Sequence[int],
     weight_shape: Sequence[int],
     geometry: Sequence[Any],
     mask: Sequence[bool] | None,
-) -> Any:
+    every: bool = True,
+) -> list[Plan]:
+    """The chosen plan; with `every`, then others that use every kernel that suits the call.
+
+    No mask means the forward pass.
+    """
     module = cuda if device.type == "cuda" else cpu
     assert module is not None  # or the call would have fallen back
     problem = module.Problem(input_shape, weight_shape, *geometry, _ops.dtype_name(dtype))
     if module is cpu:
-        return module.plan(problem, mask)
-    return getattr(module, question)(
-        problem, mask, device.index if torch.cuda.is_available() else -1
-    )
-
-
-def plan(*call: Any) -> str:
-    """Takes device, dtype, both shapes, geometry and a mask, which is None for the forward pass."""
-    return _ask("plan", *call)
-
-
-def plans(*call: Any) -> list[str]:
-    """The same, followed by others that between them use every kernel that suits the call."""
-    found = _ask("plans", *call)
-    return [found] if isinstance(found, str) else found
-
-
-def families(description: str) -> set[str]:
-    """The first word of each launch in a plan."""
-    return {launch.split()[0] for launch in description.split(" + ")}
+        texts = [cpu.plan(problem, mask)]
+    else:
+        call = problem, mask, device.index if torch.cuda.is_available() else -1
+        texts = module.plans(*call) if every else [module.plan(*call)]
+    return [Plan.of(json.loads(text)) for text in texts]
 
 
 def _is_transparent(kind: type) -> bool:
-    return all(
-        f"{base.__module__}.{base.__qualname__}" in _TRANSPARENT_SUBCLASSES
+    handlers = {
+        f"{base.__module__}.{base.__qualname__}"
         for base in kind.__mro__
         if "__torch_function__" in vars(base) or "__torch_dispatch__" in vars(base)
-    )
+    }
+    for name in handlers & broken_subclasses.keys():
+        raise RuntimeError(f"dwconv3d cannot take a {name} here: {broken_subclasses[name]}")
+    return handlers <= _TRANSPARENT_SUBCLASSES
+
+
+# The reasons for a fallback that a reinstall removes.
+_repairable: set[str] = set()
 
 
 @functools.lru_cache(maxsize=256)
@@ -164,7 +173,10 @@ def find_obstacle(
     if dtype not in _ops.DTYPES:
         return f"there is no kernel for {_ops.dtype_name(dtype)}"
     if device.type == "cuda":
-        return cuda_obstacle(device.index or 0)
+        obstacle = cuda_obstacle(device.index or 0)
+        if obstacle is not None:
+            _repairable.add(obstacle)
+        return obstacle
     return None if device.type in ("cpu", "meta") else f"there is no kernel for {device.type}"
 
 
@@ -187,7 +199,7 @@ stock_only = False
 
 
 def is_repairable(reason: str) -> bool:
-    return _REINSTALL in reason
+    return reason in _repairable
 
 
 @_internals.constant_under_compile

@@ -10,8 +10,12 @@ from torch import Tensor
 from . import _backends, _internals
 from ._arguments import resolve
 from ._geometry import output_shape
+from ._plans import Plan
 
 Mask = tuple[bool, bool, bool] | None  # dx, dw and db; None for the forward pass
+
+# From one channel to this many or more, cuDNN and oneDNN have a dense convolution to work with.
+_STEM_FILTERS = {"cuda": 2, "cpu": 24}
 
 
 class Call(NamedTuple):
@@ -44,14 +48,15 @@ class Call(NamedTuple):
         coarse = self.input_shape if self.transposed else self.output_shape
         return coarse[0] * math.prod(coarse[2:]) * math.prod(self.weight_shape)
 
-    def plan(self, mask: Mask) -> str:
-        return _backends.plan(*self[:4], self.geometry, mask)
+    def plan(self, mask: Mask) -> Plan:
+        return _backends.plans(*self[:4], self.geometry, mask, every=False)[0]
 
 
 def our_call(input: Tensor, weight: Tensor, _: Tensor | None, *geometry: Any) -> Call:
     """From the arguments of `dwconv3d::conv`."""
     shapes = tuple(input.shape), tuple(weight.shape)
-    return Call(input.device, input.dtype, *shapes, *map(tuple, geometry[:3]), *geometry[3:])
+    stride, padding, dilation = map(tuple, geometry[:3])
+    return Call(input.device, input.dtype, *shapes, stride, padding, dilation, *geometry[3:])
 
 
 @functools.lru_cache(maxsize=4096)
@@ -83,25 +88,15 @@ def stock_call(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
         layout = _internals.stock_memory_format(input, weight, bias, *options)
     except RuntimeError:
         return None
-    return Call(device, dtype, facts[0], facts[1], *geometry, layout == torch.channels_last_3d)
+    return Call._make((device, dtype, *facts[:2], *geometry, layout == torch.channels_last_3d))
 
 
 @functools.lru_cache(maxsize=4096)
-def reason_to_leave(call: Call, mask: Mask) -> str | None:
-    """Why `enable` leaves a pass to PyTorch."""
+def reason_to_leave(call: Call) -> str | None:
+    """Why `enable` leaves a call to PyTorch."""
     if (obstacle := _backends.find_obstacle(call.device, call.dtype, torch.strided)) is not None:
         return obstacle
     if call.device.type == "meta":
         return "no kernel runs on the meta device"
-    is_slower = _is_slower_on_cuda if call.device.type == "cuda" else _is_slower_on_cpu
-    return "PyTorch is likely to be faster" if is_slower(call, mask) else None
-
-
-def _is_slower_on_cuda(call: Call, mask: Mask) -> bool:
-    # From one channel to many, cuDNN has a matrix product to work with.
-    is_stem = call.input_shape[1] == 1 and call.multiplier > 1
-    return is_stem or "direct" in _backends.families(call.plan(mask))
-
-
-def _is_slower_on_cpu(call: Call, mask: Mask) -> bool:
-    return False
+    is_stem = call.input_shape[1] == 1 and call.multiplier >= _STEM_FILTERS[call.device.type]
+    return "PyTorch is likely to be faster" if is_stem else None

@@ -11,7 +11,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from ._arguments import ArgumentError, has_pairs, transposed_padding
-from ._graphs import graphs_in, replace_nodes, stock_nodes
+from ._integrations.fx import graphs_in, replace_nodes, stock_nodes
 from ._modules import DepthwiseConv3d, DepthwiseConvTranspose3d
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -96,14 +96,14 @@ def _own_method(layer: Layer) -> str | None:
 def _stale_attribute(layer: Layer) -> str | None:
     """One that no longer describes the layer, as after surgery, and that stock reads otherwise."""
     # Reading a parametrized weight could change it, as spectral norm does.
-    weight = layer._parameters.get("weight")
+    weight = dict(layer.named_parameters(recurse=False)).get("weight")
     if weight is not None and weight.dim() == 5:
         if (weight.shape[0] != layer.groups) if layer.transposed else (weight.shape[1] != 1):
             return "in_channels"
         if layer.transposed and tuple(layer.kernel_size) != weight.shape[2:]:
             return "kernel_size"
     if layer.padding_mode != "zeros" and not layer.transposed:
-        sides = layer._reversed_padding_repeated_twice
+        sides = getattr(layer, "_reversed_padding_repeated_twice", ())
         if len(sides) != 6 or min(sides) < 0:
             return "padding"
     return None

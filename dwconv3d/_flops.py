@@ -1,10 +1,9 @@
-"""Operation counts: `count_flops`, and the formulas for torch's `FlopCounterMode`."""
+"""`count_flops`. Pickles of its result hold this module's name."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import nn
 
 from ._arguments import (
@@ -30,7 +29,7 @@ class FlopCount(NamedTuple):
     grad_bias: int  # 0 without a bias
 
 
-def _macs(input: Ints, weight: Ints, output: Ints, transposed: bool) -> int:
+def count_macs(input: Ints, weight: Ints, output: Ints, transposed: bool) -> int:
     """Every weight meets every position of the side that has no gaps. Padding counts."""
     return input[0] * math.prod((input if transposed else output)[2:]) * math.prod(weight)
 
@@ -65,25 +64,6 @@ def count_flops(layer: nn.Conv3d | nn.ConvTranspose3d, input_shape: Sequence[int
         layer.transposed,
     )
     output = output_shape(shape, weight, *geometry, layer.transposed)
-    macs = _macs(shape, weight, output, layer.transposed)
+    macs = count_macs(shape, weight, output, layer.transposed)
     bias = 0 if layer.bias is None else math.prod(output)
     return FlopCount(macs, 2 * macs + bias, 2 * macs, 2 * macs, bias)
-
-
-def _conv_flops(input: Ints, weight: Ints, *options: Any, out_shape: Ints) -> int:
-    return 2 * _macs(input, weight, out_shape, transposed=options[4])
-
-
-def _backward_flops(
-    dy: Ints, input: Ints | None, weight: Ints, *options: Any, out_shape: Any
-) -> int:
-    _, size, _, _, _, transposed, _, need_input, need_weight, _ = options
-    return 2 * _macs([*dy[:2], *size], weight, dy, transposed) * (need_input + need_weight)
-
-
-def register_formulas() -> None:
-    """Like torch's formulas for stock convolution, these leave out the bias."""
-    from torch.utils.flop_counter import register_flop_formula
-
-    register_flop_formula(torch.ops.dwconv3d.conv)(_conv_flops)
-    register_flop_formula(torch.ops.dwconv3d.conv_backward)(_backward_flops)

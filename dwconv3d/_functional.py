@@ -11,10 +11,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
-from . import _arguments, _autocast, _backends, _internals, _ops, _script, _stock
+from . import _arguments, _autocast, _backends, _internals, _ops, _stock
 from ._arguments import ArgumentError, Padding, Size, is_ndhwc, ncdhw_shape, resolve
 from ._autograd import eager_conv
 from ._geometry import Ints, is_channels_last
+from ._integrations import torchscript
 from ._internals import nothing_intercepts
 from ._ops import Gradients
 
@@ -68,7 +69,7 @@ def _fall_back(reason: str, input: Tensor, **others: Tensor | None) -> None:
     _backends.admit_fallback(reason)
 
 
-@_internals.script_as(_script.convolve)
+@_internals.script_as(torchscript.convolve)
 def convolve(
     input: Tensor,
     weight: Tensor,
@@ -199,7 +200,7 @@ def _layer(
     return convolve(input, weight, bias, stride, padding, *rest)
 
 
-@_internals.script_as(_script.depthwise_conv3d)
+@_internals.script_as(torchscript.depthwise_conv3d)
 def depthwise_conv3d(
     input: Tensor,
     weight: Tensor,
@@ -229,7 +230,7 @@ def depthwise_conv3d(
     return convolve(input, weight, bias, stride, padding, 0, groups, dilation, False, data_format)
 
 
-@_internals.script_as(_script.depthwise_conv_transpose3d)
+@_internals.script_as(torchscript.depthwise_conv_transpose3d)
 def depthwise_conv_transpose3d(
     input: Tensor,
     weight: Tensor,

@@ -1,24 +1,57 @@
-"""Every private torch name that the package uses, so that a new torch release is checked here."""
+"""Every private torch name that the package uses, and what happens when a release drops it.
 
+A missing name costs a shortcut, or makes one integration raise when it is used. It never stops the
+import or eager training.
+"""
+
+import pkgutil
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
 
 Callback = TypeVar("Callback", bound=Callable[..., Any])
 
-check = torch._check
-any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+def _optional(name: str) -> Any:
+    """What "module:attribute" names, or None."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return None
+
+
+def _refuse(name: str, feature: str, *_: object) -> NoReturn:
+    raise RuntimeError(
+        f"dwconv3d: {feature} needs {name.replace(':', '.')}, which torch {torch.__version__} "
+        "lacks. Update dwconv3d, or use an older torch."
+    )
+
+
+def _needed(name: str, feature: str) -> Any:
+    return _optional(name) or _refuse(name, feature)
+
+
+def _needed_later(name: str, feature: str) -> Any:
+    """The function, or one that raises in its place."""
+    return _optional(name) or partial(_refuse, name, feature)
+
+
+def _plain_check(condition: bool, describe: Callable[[], str]) -> None:
+    if not condition:
+        raise RuntimeError(describe())
+
+
+check = _optional("torch:_check") or _plain_check
+any_autocast_enabled = _optional("torch._C:_is_any_autocast_enabled") or (lambda: True)
 
 # Subclasses of torch's own that handle operators, and pass ours through like any other.
 TRANSPARENT_SUBCLASSES = {
-    "torch._C.TensorBase",
+    *(f"{base.__module__}.{base.__qualname__}" for base in Tensor.__mro__),
     "torch._subclasses.fake_tensor.FakeTensor",
     "torch._subclasses.functional_tensor.FunctionalTensor",
     "torch.distributed._functional_collectives.AsyncCollectiveTensor",
@@ -27,28 +60,62 @@ TRANSPARENT_SUBCLASSES = {
 
 # The dispatcher
 
-_Key, _KeySet = torch._C.DispatchKey, torch._C.DispatchKeySet
-_included_keys = torch._C._dispatch_tls_local_include_set
+_Key, _KeySet = torch.DispatchKey, torch.DispatchKeySet
 _INFERENCE_KEYS = _KeySet(_Key.BackendSelect)
 _PLAIN_KEYS = (_INFERENCE_KEYS.add(_Key.ADInplaceOrView).raw_repr(), _INFERENCE_KEYS.raw_repr())
 _AUTOCAST_KEYS = _KeySet(_Key.AutocastCPU).add(_Key.AutocastCUDA)
 _AUTOGRAD_KEYS = _KeySet(_Key.AutogradFunctionality).add(_Key.AutogradOther)
 
-below_autocast = partial(torch._C._ExcludeDispatchKeyGuard, _AUTOCAST_KEYS)
-below_autograd = partial(torch._C._ExcludeDispatchKeyGuard, _AUTOCAST_KEYS | _AUTOGRAD_KEYS)
+
+@contextmanager
+def _slowly_excluding(keys: Any) -> Iterator[None]:
+    guard = torch.ExcludeDispatchKeyGuard(keys)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        del guard
+
+
+_excluding = _optional("torch._C:_ExcludeDispatchKeyGuard") or _slowly_excluding
+below_autocast = partial(_excluding, _AUTOCAST_KEYS)
+below_autograd = partial(_excluding, _AUTOCAST_KEYS | _AUTOGRAD_KEYS)
+
+# A tensor that outlived its torch.func transform stands for the tensor inside it.
+unwrap_if_dead = _optional("torch._C._functorch:unwrap_if_dead")
+_included_keys = unwrap_if_dead and _optional("torch._C:_dispatch_tls_local_include_set")
 
 
 def nothing_intercepts() -> bool:
-    """Whether no tracer, transform or dispatch mode is active on this thread."""
-    return _included_keys().raw_repr() in _PLAIN_KEYS
+    """Whether no tracer, transform or dispatch mode is known to be active on this thread.
+
+    If so, a call may go round the dispatcher, with `unwrap_if_dead` on its tensors.
+    """
+    return _included_keys is not None and _included_keys().raw_repr() in _PLAIN_KEYS
 
 
 def raw_call(operator: Any) -> Callable[..., Any]:
     """An operator overload without its Python `__call__`."""
-    return operator._op
+    return getattr(operator, "_op", operator)
 
 
-without_torch_function = torch._C.DisableTorchFunction
+# Routing, and watching a model
+
+_ROUTING = "reaching stock convolutions"
+_ROUTING_NAMES = (
+    "torch._C:DisableTorchFunction",
+    "torch.library:Library._destroy",
+    "torch._C:_select_conv_backend",
+    "torch._C:_conv_determine_backend_memory_format",
+    "torch.ops:aten._convolution",
+)
+without_torch_function, remove_kernels, _select_backend, _memory_format_of, stock_forward = (
+    _needed_later(name, _ROUTING) for name in _ROUTING_NAMES
+)
+
+
+def require_routing() -> None:
+    for name in _ROUTING_NAMES:
+        _needed(name, _ROUTING)
 
 
 def current_kernel(operator: Any, key: str) -> Callable[..., Any]:
@@ -56,21 +123,17 @@ def current_kernel(operator: Any, key: str) -> Callable[..., Any]:
     return partial(torch.library.get_kernel(operator, key).call_boxed, _KeySet(getattr(_Key, key)))
 
 
-def remove_kernels(library: torch.library.Library) -> None:
-    library._destroy()
-
-
 def stock_memory_format(input: Tensor, weight: Tensor, *rest: Any) -> torch.memory_format:
     """Of the results of `aten::convolution` on these arguments. It raises stock's own errors."""
-    backend = torch._C._select_conv_backend(input, weight, *rest)
-    return torch._C._conv_determine_backend_memory_format(input, weight, backend)
+    return _memory_format_of(input, weight, _select_backend(input, weight, *rest))
 
 
 def watching(observe: Callable[[Any, Sequence[Any]], None]) -> AbstractContextManager[Any]:
     """Inside it, `observe(operator, arguments)` follows each operator that this thread runs."""
-    from torch.utils._python_dispatch import TorchDispatchMode
+    require_routing()
+    mode = _needed("torch.utils._python_dispatch:TorchDispatchMode", "watching a model's calls")
 
-    class Watcher(TorchDispatchMode):
+    class Watcher(mode):  # type: ignore[misc, valid-type]
         supports_higher_order_operators = True
 
         def __torch_dispatch__(
@@ -85,46 +148,55 @@ def watching(observe: Callable[[Any, Sequence[Any]], None]) -> AbstractContextMa
 
 # Autograd and torch.func
 
-forward_grad_enabled = torch._C._is_fwd_grad_enabled
-set_forward_grad = forward_ad._set_fwd_grad_enabled
-in_transform = torch._C._are_functorch_transforms_active
-# A tensor that outlived its torch.func transform stands for the tensor inside it.
-unwrap_if_dead = torch._C._functorch.unwrap_if_dead
+_TRANSFORMS = "torch.func or forward-mode differentiation"
+forward_grad_enabled = _needed_later("torch._C:_is_fwd_grad_enabled", _TRANSFORMS)
+set_forward_grad = _needed_later("torch.autograd.forward_ad:_set_fwd_grad_enabled", _TRANSFORMS)
+_single_level = _needed_later(
+    "torch._functorch.utils:enable_single_level_autograd_function", _TRANSFORMS
+)
+_transforms_active = _optional("torch._C:_are_functorch_transforms_active")
+_will_run = _optional("torch._C:_will_engine_execute_node")
+_knows_dual_level = _optional("torch.autograd.forward_ad:_current_level") is not None
 
 
-def raw_apply(function: type) -> Callable[..., Any]:
+def in_transform(arguments: Sequence[Any]) -> bool:
+    if _transforms_active is not None:
+        return _transforms_active()
+    unwrap = partial(torch.func.debug_unwrap, recurse=False)
+    return any(isinstance(value, Tensor) and unwrap(value) is not value for value in arguments)
+
+
+def raw_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without any Python around it."""
-    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def single_level_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Applies `function` to the current level of torch.func alone, as a built-in kernel would."""
     members = {name: vars(function)[name] for name in ("forward", "backward", "jvp")}
-    base = torch.autograd.function._SingleLevelFunction
-    apply = raw_apply(type(function.__name__, (base,), members))
+    single: Any = type(function.__name__, torch.autograd.Function.__bases__, members)
 
     def apply_to_level(*arguments: Any) -> Any:
-        with enable_single_level_autograd_function():
-            return apply(*arguments)
+        with _single_level():
+            return single.apply(*arguments)
 
     return apply_to_level
 
 
 def in_dual_level() -> bool:
-    return forward_ad._current_level >= 0
+    return not _knows_dual_level or torch.autograd.forward_ad._current_level >= 0
 
 
 def primal(tensor: Tensor) -> Tensor:
     """`tensor` without its tangent. A traced graph enters level 0 without telling `forward_ad`."""
-    return torch._unpack_dual(tensor, 0)[0]
+    return torch.autograd.forward_ad.unpack_dual(tensor, level=0).primal
 
 
 def engine_wants(ctx: Any, index: int) -> bool:
-    """Whether the running backward pass uses the gradient of this node's tensor input `index`."""
-    will_run = torch._C._will_engine_execute_node
+    """Whether the running backward pass may use the gradient of this node's input `index`."""
     try:
         # A node that somebody calls by hand is no part of the running pass.
-        return will_run(ctx.next_functions[index][0]) or not will_run(ctx)
+        return _will_run is None or _will_run(ctx.next_functions[index][0]) or not _will_run(ctx)
     except RuntimeError:  # How it answers for a leaf that `torch.autograd.grad` was asked about.
         return True
 
@@ -132,6 +204,11 @@ def engine_wants(ctx: Any, index: int) -> bool:
 # Compilers and exporters
 
 COMPILER_MODULE = "torch._dynamo"
+_set_strategy = _optional("torch._C._dynamo.eval_frame:set_code_exec_strategy")
+_strategy = _optional("torch._C._dynamo.eval_frame:_FrameExecStrategy")
+_skip = _optional("torch._C._dynamo.eval_frame:_FrameAction.SKIP")
+_tracing_state = _optional("torch._C:_get_tracing_state")
+_set_tracing_state = _optional("torch._C:_set_tracing_state")
 
 
 def constant_under_compile(function: Callback) -> Callback:
@@ -145,9 +222,9 @@ def left_uncompiled(function: Callback) -> Callback:
 
     Unlike `torch.compiler.disable`, this imports nothing and adds nothing to a call.
     """
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    if any(part is None for part in (_set_strategy, _strategy, _skip)):
+        return torch.compiler.disable(function)
+    _set_strategy(function.__code__, _strategy(_skip, _skip))
     return function
 
 
@@ -171,10 +248,12 @@ def untraced_shapes(*tensors: Tensor) -> list[torch.Size]:
     """The tensors' shapes as ints, even under the tracer, where a size reads as a tensor."""
     if not torch.jit.is_tracing():
         return [tensor.shape for tensor in tensors]
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    if _tracing_state is None or _set_tracing_state is None:  # The tracer then warns.
+        return [torch.Size([int(size) for size in tensor.shape]) for tensor in tensors]
+    state = _tracing_state()
+    _set_tracing_state(None)
     shapes = [tensor.shape for tensor in tensors]
-    torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+    _set_tracing_state(state)
     return shapes
 
 
@@ -182,7 +261,10 @@ def untraced_shapes(*tensors: Tensor) -> list[torch.Size]:
 
 
 def register_placements(
-    operator: Any, choices: Callable[..., list[list[Any]]], accept: Callable[..., bool]
+    operator: Any,
+    results: int,
+    choices: Callable[..., list[list[Any]]],
+    accept: Callable[..., bool],
 ) -> None:
     """`register_sharding`, with a say over the whole mesh and a sound cache key.
 
@@ -190,18 +272,22 @@ def register_placements(
     the tensor arguments. `accept(mesh, placements, *arguments)` judges a combination of them by the
     first argument's placements. `register_sharding` would leave lists of ints out of its key.
     """
-    from torch.distributed.tensor import DTensor
-    from torch.distributed.tensor._op_schema import OpStrategy, RuntimeSchemaInfo
-    from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
+    make_strategy, schema_info, expand, register = (
+        _needed(name, "DTensor")
+        for name in (
+            "torch.distributed.tensor._op_schema:OpStrategy",
+            "torch.distributed.tensor._op_schema:RuntimeSchemaInfo",
+            "torch.distributed.tensor._ops.utils:expand_to_full_mesh_op_strategy",
+            "torch.distributed.tensor:DTensor._op_dispatcher.sharding_propagator"
+            ".register_op_strategy",
+        )
+    )
 
-    def strategy(call: Any) -> OpStrategy:
+    def strategy(call: Any) -> Any:
         mesh, arguments = call.get_mesh_from_args(), call.args_schema
-        options: list[Any] = expand_to_full_mesh_op_strategy(
-            mesh, call, choices(*arguments), input_index=len(operator._schema.returns)
-        ).strategies
-        return OpStrategy(
+        options = expand(mesh, call, choices(*arguments), input_index=results).strategies
+        return make_strategy(
             [o for o in options if accept(mesh, o.input_specs[0].placements, *arguments)]
         )
 
-    propagator = DTensor._op_dispatcher.sharding_propagator
-    propagator.register_op_strategy(operator, strategy, RuntimeSchemaInfo(1, needs_pytree=True))
+    register(operator, strategy, schema_info(1, needs_pytree=True))

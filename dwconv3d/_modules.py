@@ -109,6 +109,9 @@ class DepthwiseConv3d(nn.Conv3d, _ToolGuards):
         if ndhwc:
             self.data_format = data_format
 
+    def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, self.weight, self.bias)
+
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return convolve(
             input,
@@ -123,7 +126,7 @@ class DepthwiseConv3d(nn.Conv3d, _ToolGuards):
             self.data_format,
             self.padding_mode,
             None,
-            self._reversed_padding_repeated_twice,
+            getattr(self, "_reversed_padding_repeated_twice", None),
         )
 
     def extra_repr(self) -> str:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from . import _backends, _internals, _ops
 from ._autograd import launch
-from ._calls import Call, Mask, reason_to_leave, stock_call
+from ._calls import Call, reason_to_leave, stock_call
 from ._geometry import dense_strides
 from ._ops import Gradients
 
@@ -30,8 +30,8 @@ _library: torch.library.Library | None = None
 _installed: deque[object] = deque(maxlen=256)
 
 
-def _takes(call: Call, mask: Mask) -> bool:
-    reason = reason_to_leave(call, mask)
+def _takes(call: Call) -> bool:
+    reason = reason_to_leave(call)
     if reason is not None and _backends.is_repairable(reason):
         _backends.admit_fallback(reason)
     return reason is None
@@ -39,14 +39,14 @@ def _takes(call: Call, mask: Mask) -> bool:
 
 def _forward(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor | None:
     call = stock_call(input, weight, bias, *options[:6])
-    if call is None or not _takes(call, None):
+    if call is None or not _takes(call):
         return None
     return launch(_ops.raw_conv, None, input, weight, bias, *call.geometry)
 
 
 def _backward(dy: Tensor, input: Tensor, weight: Tensor, _: Any, *options: Any) -> Gradients | None:
     call, mask = stock_call(input, weight, None, *options[:6]), tuple(options[6])
-    if call is None or not any(mask) or not _takes(call, mask):
+    if call is None or not any(mask) or not _takes(call):
         return None
     if (dy.device, dy.dtype, list(dy.shape)) != (call.device, call.dtype, call.output_shape):
         return None
@@ -80,12 +80,12 @@ def _kernel(
 
 
 def _install() -> torch.library.Library:
+    _internals.require_routing()
     library = torch.library.Library("aten", "IMPL")
-    for name, ours, stride_at in (
-        ("_convolution", _forward, 3),
-        ("convolution_backward", _backward, 4),
+    for operator, ours, stride_at in (
+        (_internals.stock_forward.default, _forward, 3),
+        (torch.ops.aten.convolution_backward.default, _backward, 4),
     ):
-        operator = getattr(torch.ops.aten, name).default
         for key in ("CPU", "CUDA"):
             kernel = _kernel(ours, _internals.current_kernel(operator, key), stride_at)
             with warnings.catch_warnings():

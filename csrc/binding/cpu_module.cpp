@@ -7,6 +7,9 @@
 #include "cpu/backend.h"
 #include "cpu/isa.h"
 
+// Of the sources, which setup.py works out.
+extern "C" const char* dwconv3d_source_digest();
+
 namespace dwconv3d::binding {
 namespace {
 
@@ -28,7 +31,7 @@ void backward(const Problem& problem, const BackwardArgs& args, const Tensor& /*
 }
 
 std::string plan(const Problem& problem, const QueryMask& mask) {
-  return cpu::describe(problem, mask ? std::optional(gradient_mask(*mask)) : std::nullopt);
+  return cpu::describe(problem, mask ? std::optional(gradient_mask(*mask)) : std::nullopt).json();
 }
 
 std::vector<std::string> available_isas() {
@@ -51,6 +54,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("plan", plan, pybind11::arg("problem"), pybind11::arg("mask") = pybind11::none());
   module.def("isa", [] { return name(cpu::active_isa()); });
   module.def("available_isas", available_isas);
+  module.def("source_digest", dwconv3d_source_digest);
 }
 
 }  // namespace dwconv3d::binding

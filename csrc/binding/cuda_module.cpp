@@ -145,31 +145,31 @@ void backward(const Problem& problem, const BackwardArgs& args, const Tensor& li
 
 // Queries. A device's tensor cores count until they have failed their probe.
 
-cuda::Question question_for(const Problem& problem, const QueryMask& mask, int index) {
-  cuda::Question question{problem, std::nullopt, cuda::nominal_device(90)};
-  if (mask) question.gradients = gradient_mask(*mask);
+cuda::PlanRequest request_for(const Problem& problem, const QueryMask& mask, int index) {
+  cuda::PlanRequest request{problem, std::nullopt, cuda::nominal_device(90)};
+  if (mask) request.gradients = gradient_mask(*mask);
   bool refused = false;
   if (index >= 0) {
     const DeviceGuard guard(index);
     const Gpu& gpu = usable_gpu(index);
-    question.device = gpu.device;
+    request.device = gpu.device;
     refused = gpu.trust.is_refused();
   }
-  question.tensor_cores = cuda::tensor_core_switch().value_or(!refused);
-  return question;
+  request.tensor_cores = cuda::tensor_core_switch().value_or(!refused);
+  return request;
 }
 
 std::vector<std::string> plans(const Problem& problem, const QueryMask& mask, int index) {
-  const cuda::Question question = question_for(problem, mask, index);
-  if (problem.batch == 0) return {"nothing"};
+  const cuda::PlanRequest request = request_for(problem, mask, index);
+  if (problem.batch == 0) return {PlanDescription{}.json()};
   std::vector<std::string> texts;
-  for (const cuda::Plan& plan : cuda::make_plans(question)) texts.push_back(describe(plan));
+  for (const cuda::Plan& plan : cuda::make_plans(request)) texts.push_back(describe(plan).json());
   return texts;
 }
 
 std::string plan(const Problem& problem, const QueryMask& mask, int index) {
-  const cuda::Question question = question_for(problem, mask, index);
-  return problem.batch == 0 ? "nothing" : describe(cuda::choose_plan(question));
+  const cuda::PlanRequest request = request_for(problem, mask, index);
+  return (problem.batch == 0 ? PlanDescription{} : describe(cuda::choose_plan(request))).json();
 }
 
 }  // namespace

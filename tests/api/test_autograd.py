@@ -22,11 +22,14 @@ from tests.api.twins import (
     trainable,
     volume,
 )
-from tests.support.cases import case, each_mask
+from tests.support.cases import each_mask
+from tools.layers import make_layer
 
-TINY = case((1, 2, 2, 3, 2), (2, 2, 1), (1, 2, 1), ((1, 0), 1, 0), multiplier=2)
-TINY_TRANSPOSED = case((1, 2, 2, 1, 2), (2, 2, 1), (1, 2, 1), (0, (1, -1), 0), transposed=True)
-LARGE = case((1, 2, 32, 32, 32), 1)
+TINY = make_layer((1, 2, 2, 3, 2), (2, 2, 1), (1, 2, 1), ((1, 0), 1, 0), multiplier=2)
+TINY_TRANSPOSED = make_layer(
+    (1, 2, 2, 1, 2), (2, 2, 1), (1, 2, 1), (0, (1, -1), 0), transposed=True
+)
+LARGE = make_layer((1, 2, 32, 32, 32), 1)
 
 
 def leaves(layer, mask):
@@ -36,13 +39,13 @@ def leaves(layer, mask):
 @pytest.fixture
 def masks(monkeypatch):
     """The mask of each backward launch."""
-    seen, launch = [], _autograd._conv_backward
+    seen, launch = [], _autograd.raw_conv_backward
 
     def spy(*arguments):
         seen.append(arguments[-3:])
         return launch(*arguments)
 
-    monkeypatch.setattr(_autograd, "_conv_backward", spy)
+    monkeypatch.setattr(_autograd, "raw_conv_backward", spy)
     return seen
 
 

@@ -2,23 +2,20 @@
 
 import contextlib
 import itertools
-import json
 import os
-import re
-from pathlib import Path
 
 import pytest
 import torch
 
 import dwconv3d
-from dwconv3d import _backends, _ops, _selfcheck
+from dwconv3d import _backends, _ops
 from dwconv3d.__main__ import main
-from dwconv3d._check_cases import CASES, REAL_CASES, Case
+from dwconv3d._diagnostics import check
+from dwconv3d._diagnostics.check_cases import CASES, REAL_CASES, Case
 from tests.api.twins import run_python
-from tests.emulator import library
-from tests.emulator.backend import emulated
-
-LAYERS = Path(__file__).parents[2] / "benchmarks" / "layers.json"
+from tools.emulator import library
+from tools.emulator.backend import emulated
+from tools.layers import load_layers
 
 
 def test_the_check_passes_and_reports_the_build():
@@ -71,7 +68,7 @@ def test_a_mismatch_fails_the_check(monkeypatch, capsys, spoil, words):
             spoil(dw)
         return dx, dw, db
 
-    monkeypatch.setattr(_selfcheck, "CASES", [Case((1, 8, 3, 4, 5), 3)])
+    monkeypatch.setattr(check, "CASES", [Case((1, 8, 3, 4, 5), 3)])
     monkeypatch.setattr(_ops, "conv_backward", spoiled)
     assert main(["check"]) == 1
     assert words in capsys.readouterr().out
@@ -79,14 +76,13 @@ def test_a_mismatch_fails_the_check(monkeypatch, capsys, spoil, words):
 
 
 def real_layers():
-    for layer, tensor_cores in itertools.product(json.loads(LAYERS.read_text()), (False, True)):
-        shape = (layer["batch"], layer["channels"], *layer["size"])
-        names = ("kernel", "stride", "padding", "dilation", "multiplier", "transposed")
-        yield Case(shape, *(layer[name] for name in names), tensor_cores)
+    for layer, tensor_cores in itertools.product(load_layers(), (False, True)):
+        names = ("shape", "kernel", "stride", "padding", "dilation", "multiplier", "transposed")
+        yield Case(*(getattr(layer, name) for name in names), tensor_cores)
 
 
 def test_a_gpu_that_cannot_be_checked_fails_the_check(monkeypatch, capsys):
-    monkeypatch.setattr(_selfcheck, "CASES", CASES[:1])
+    monkeypatch.setattr(check, "CASES", CASES[:1])
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert main(["check"]) == 1
@@ -96,15 +92,13 @@ def test_a_gpu_that_cannot_be_checked_fails_the_check(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(_backends, "cuda", None)
     monkeypatch.setattr(_backends, "cuda_absence", "built without CUDA")
-    assert not _selfcheck.check()
+    assert not check.check()
     assert "cuda:0  NOT CHECKED: built without CUDA" in capsys.readouterr().out
 
 
 def emulator_plans(device, dtype, shape, weight_shape, geometry, mask):
     fields = library.raw_fields(shape, weight_shape, geometry, dtype, dtype, mask)
-    return [
-        " + ".join(launch["text"] for launch in plan["launches"]) for plan in library.plans(fields)
-    ]
+    return library.plans(fields)
 
 
 def planned(plans, cases, pick):
@@ -112,39 +106,42 @@ def planned(plans, cases, pick):
     for case, dtype, last in itertools.product(cases, _ops.DTYPES, (False, True)):
         seen = set()
         call = (torch.device("cpu"), dtype, case.shape, case.weight_shape, (*case.geometry, last))
-        with _selfcheck.tensor_cores(case.tensor_cores):
-            for mask in _selfcheck._PASSES:
+        with check.tensor_cores(case.tensor_cores):
+            for mask in check._PASSES:
                 for plan in pick(plans(*call, mask), seen):
                     yield plan, dtype, last
 
 
 def checked(legal, seen):
-    return _selfcheck.worth_running(legal, seen).values()
+    return check.worth_running(legal, seen).values()
 
 
 def test_the_check_reaches_every_cpu_family_that_a_real_layer_does():
     def families(cases, pick):
         found = planned(_backends.plans, cases, pick)
-        return {(family, *rest) for plan, *rest in found for family in _backends.families(plan)}
+        return {(family, *rest) for plan, *rest in found for family in plan.families}
 
     assert families(real_layers(), lambda legal, _: legal[:1]) <= families(CASES, checked)
 
 
-def test_the_check_plans_every_march_instance():
-    types = {torch.float32: "float", torch.float16: "Half", torch.bfloat16: "BFloat16"}
-    reached = {
-        f"march<{instance}, {types[dtype]}>"
-        for plan, dtype, _ in planned(emulator_plans, CASES, checked)
-        for instance in re.findall(r"#(\d+)", plan)
-    }
+def test_the_check_plans_every_march_and_general_instance():
+    types = dict(zip(_ops.DTYPES, ("float", "Half", "BFloat16", "double"), strict=True))
+    reached = set()
+    for plan, dtype, _ in planned(emulator_plans, CASES, checked):
+        for family, instance, *_ in (launch.kernel for launch in plan.launches):
+            if family in ("march", "mma"):
+                reached.add(f"march<{instance}, {types[dtype]}>")
+            elif family == "general":
+                reached.add(f"general<{(1, 4, 7, 11, 16)[instance]}, {types[dtype]}>")
     compiled = {name.replace("dwconv3d::", "") for name in library.compiled_kernels()}
-    assert reached == {name for name in compiled if name.startswith("march")}
+    assert reached == {name for name in compiled if name.startswith(("march", "general"))}
 
 
 def test_the_real_layers_opt_in_to_shared_memory_and_probe_the_tensor_cores():
     plans = [plan for plan, *_ in planned(emulator_plans, REAL_CASES, lambda legal, _: legal[:1])]
-    assert max(int(size) for plan in plans for size in re.findall(r"(\d+) KB", plan)) > 48
-    assert any(plan.startswith("mma") for plan in plans)
+    launches = [launch for plan in plans for launch in plan.launches]
+    assert max(launch.figures["shared_bytes"] for launch in launches) > 48 * 1024
+    assert any(launch.family == "mma" for launch in launches)
 
 
 @pytest.mark.slow
@@ -158,6 +155,6 @@ def test_every_cuda_kernel_runs_and_passes_the_check_on_the_emulator(monkeypatch
         symbols.update(ran)
 
     monkeypatch.setattr(_backends, "plans", emulator_plans)
-    monkeypatch.setattr(_selfcheck, "_forced", forced)
-    assert _selfcheck.check_device(torch.device("cpu"), CASES)
+    monkeypatch.setattr(check, "_forced", forced)
+    assert check.check_device(torch.device("cpu"), CASES)
     assert set(library.kernel_names(symbols)) == library.compiled_kernels()

@@ -13,7 +13,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import dwconv3d
-from dwconv3d import _backends, _compare, _ops, _routing
+from dwconv3d import _backends, _ops, _routing
+from dwconv3d._diagnostics import compare as _compare
 from tests.api.twins import operator_names, volume
 
 

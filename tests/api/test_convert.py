@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from dwconv3d import (
     DepthwiseConv3d,
     DepthwiseConvTranspose3d,
-    _cpu,
+    _backends,
     convert,
     depthwise_conv3d,
     explain,
@@ -210,12 +210,14 @@ def test_explain_names_every_convolution_and_its_plans():
     )
     model[0].unused = DepthwiseConv3d(2, 2, 1)
     text = explain(model, volume().contiguous(memory_format=torch.channels_last_3d))
-    problem = _cpu.Problem(
-        volume().shape, (8, 1, 3, 3, 3), (1, 2, 2), (1,) * 6, (1,) * 3, False, True, "float64"
+    call = volume().shape, (8, 1, 3, 3, 3), ((1, 2, 2), (1,) * 6, (1,) * 3, False, True)
+    (forward,), (backward,) = (
+        _backends.plans(torch.device("cpu"), torch.float64, *call, mask)
+        for mask in (None, [True] * 3)
     )
     assert text.startswith("0 [DepthwiseConv3d]: (2, 4, 3, 6, 5) float64 NDHWC on cpu\n")
-    assert f"forward:  {_cpu.plan(problem)}\n" in text
-    assert f"backward: {_cpu.plan(problem, (True, True, True))}\n" in text
+    assert f"forward:  {forward}\n      not lanes, as it has no float64 kernels\n" in text
+    assert f"backward: {backward}\n" in text
     assert "0.unused [DepthwiseConv3d]: did not run" in text
     assert "2 [DepthwiseConvTranspose3d]: (2, 8, 3, 3, 3)" in text
     assert "3 [Conv3d]: stock PyTorch, skipped because it is not depthwise" in text

@@ -134,7 +134,7 @@ def test_a_state_dict_is_not_a_model(function):
         function({})
 
 
-@pytest.mark.parametrize("operator", ["_conv", "_conv_backward"])
+@pytest.mark.parametrize("operator", ["raw_conv", "raw_conv_backward"])
 def test_a_failed_cuda_allocation_is_an_out_of_memory_error(monkeypatch, operator):
     def fail(*arguments):
         raise RuntimeError("dwconv3d: CUDA out of memory. Tried to allocate a tensor of shape (1)")

@@ -23,7 +23,8 @@ from tests.api.twins import (
     trainable,
     volume,
 )
-from tests.support.cases import GEOMETRIES, case, each_case
+from tests.support.cases import GEOMETRIES, each_case
+from tools.layers import make_layer
 
 
 class ShardedInSpace(torch.Tensor):
@@ -46,7 +47,7 @@ def lenient(monkeypatch):
 
 @each_case(
     GEOMETRIES
-    | {"crop-past-the-end": case((1, 2, 1, 1, 2), 1, 3, ((1, -2), 0, 0), transposed=True)}
+    | {"crop-past-the-end": make_layer((1, 2, 1, 1, 2), 1, 3, ((1, -2), 0, 0), transposed=True)}
 )
 def test_the_fallback_computes_the_same(layer):
     tensors = operands(layer)

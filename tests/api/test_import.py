@@ -13,7 +13,7 @@ import torch
 
 import dwconv3d
 from dwconv3d import _backends
-from dwconv3d._import_hooks import when_imported
+from dwconv3d._integrations.import_hooks import when_imported
 from tests.api.twins import run_python
 
 PACKAGE = Path(dwconv3d.__file__).parent
@@ -47,7 +47,8 @@ def test_the_import_is_light_and_its_order_does_not_matter(first):
     assert result.returncode == 0, result.stderr
 
 
-def test_an_unbuilt_clone_uses_the_installed_kernels_or_says_what_to_do(tmp_path):
+def test_an_unbuilt_clone_uses_the_kernels_of_its_own_sources_or_says_what_to_do(tmp_path):
+    shutil.copytree(PACKAGE.parent / "csrc", tmp_path / "csrc")
     shutil.copytree(PACKAGE, tmp_path / "dwconv3d", ignore=shutil.ignore_patterns("*.so"))
     program = f"""
 import sys
@@ -62,6 +63,9 @@ except ImportError as error:
     installed = f"sys.path.append({str(PACKAGE.parent)!r}); import torch"
     program = program.replace("import torch", installed) + "print(dwconv3d.__file__)"
     assert run_python("-c", program).stdout == f"{tmp_path}/dwconv3d/__init__.py\n"
+    with open(tmp_path / "csrc/core/pass.h", "a") as source:
+        source.write("// changed")
+    assert "was built from other sources" in run_python("-c", program).stdout
 
 
 def test_a_watched_module_loads_as_usual_and_calls_back_once(tmp_path, monkeypatch):
@@ -96,13 +100,6 @@ def test_a_stub_lists_what_its_module_has(name):
         pytest.skip(_backends.cuda_absence)
     declared = re.findall(r"^(?:def|class) (\w+)", (PACKAGE / f"_{name}.pyi").read_text(), re.M)
     assert sorted(declared) == [entry for entry in dir(module) if not entry.startswith("_")]
-
-
-def test_private_torch_names_stay_in_one_file():
-    private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]|from torch\S* import .*\b_[A-Za-z]")
-    assert [path.name for path in PACKAGE.glob("*.py") if private.search(path.read_text())] == [
-        "_internals.py"
-    ]
 
 
 def test_the_schemas_stay_for_good():

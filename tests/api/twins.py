@@ -14,12 +14,14 @@ from torch import nn
 
 import dwconv3d
 from tests.support.calls import differentiable_forward
-from tests.support.cases import case
 from tests.support.operands import draw, normal
 from tests.support.oracle import stock_forward
+from tools.layers import make_layer
 
-PLAIN = case((2, 2, 3, 4, 5), (2, 3, 2), (1, 2, 1), ((1, 0), 1, (0, 2)), (1, 1, 2), multiplier=2)
-TRANSPOSED = case(
+PLAIN = make_layer(
+    (2, 2, 3, 4, 5), (2, 3, 2), (1, 2, 1), ((1, 0), 1, (0, 2)), (1, 1, 2), multiplier=2
+)
+TRANSPOSED = make_layer(
     (2, 2, 2, 3, 2), (2, 3, 2), 2, (0, (1, 0), (0, -1)), multiplier=2, transposed=True
 )
 each_direction = pytest.mark.parametrize("layer", [PLAIN, TRANSPOSED], ids=["plain", "transposed"])

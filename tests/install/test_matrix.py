@@ -174,3 +174,21 @@ def test_the_oldest_torch_loads_both_modules_and_builds_its_own(empty, wheel, so
     empty.run_main_job()
     empty.install("--no-build-isolation", "--force-reinstall", "--no-deps", source, **NO_NVCC)
     empty.run_main_job()
+
+
+def test_the_api_and_the_integrations_under_the_oldest_torch(empty, source):
+    tools = [
+        "pytest",
+        "pytest-xdist",
+        "expecttest",
+        "cmake",
+        "ninja",
+        "onnx",
+        "onnxruntime",
+        "onnxscript",
+    ]
+    empty.install("torch==2.11.0", "numpy", "setuptools>=70.1", *tools)
+    python = empty.folder / "bin/python"
+    shell(python, "setup.py", "build_ext", "--inplace", cwd=source, **NO_NVCC)
+    suites = ["tests/api", "tests/integrations"]
+    shell(python, "-m", "pytest", "-q", "-n", "2", *suites, cwd=source, OMP_NUM_THREADS="1")

@@ -17,7 +17,8 @@ from torch.testing import assert_close
 import dwconv3d
 from tests.api.twins import model_twins, operands, operator_names, ours, stock, trainable, volume
 from tests.integrations.ranks import run_on_ranks
-from tests.support.cases import MASKS, case
+from tests.support.cases import MASKS
+from tools.layers import make_layer
 
 R, BATCH, CHANNEL = Replicate(), Shard(0), Shard(1)
 
@@ -74,7 +75,7 @@ def check_fsdp_in_bfloat16():
 
 def layers(batch=4, channels=4, multiplier=2):
     for transposed in (False, True):
-        yield case(
+        yield make_layer(
             (batch, channels, 4, 3, 5),
             (3, 2, 3),
             (1, 2, 2),
@@ -164,7 +165,7 @@ def check_any_other_placement():
 def check_layers_that_differ_only_in_geometry():
     mesh = line()
     for stride, padding, dilation in itertools.product([1, 2], repeat=3):
-        sharded_step(case((2, 2, 5, 5, 5), 3, stride, padding, dilation), mesh, [BATCH], [R])
+        sharded_step(make_layer((2, 2, 5, 5, 5), 3, stride, padding, dilation), mesh, [BATCH], [R])
 
 
 def check_a_sharded_module_in_ndhwc_under_autocast_and_double_backward():

@@ -8,6 +8,7 @@ import torch
 from torch import func
 from torch.testing import assert_close
 
+import dwconv3d
 from tests.api.twins import (
     PLAIN,
     assert_twins_agree,

@@ -6,17 +6,18 @@ import pytest
 import torch
 
 from tests.support.calls import differentiable_forward, train_step
-from tests.support.cases import FAMILIES, case, each_case, each_layout, each_mask
+from tests.support.cases import FAMILIES, each_case, each_layout, each_mask
 from tests.support.operands import draw, normal, place_all
 from tests.support.oracle import assert_exact, assert_results, oracle
+from tools.layers import make_layer
 
 # Finite differences call the operator twice an element.
 TINY = {
-    "k3": case((1, 2, 2, 2, 3), 3),
-    "irregular": case(
+    "k3": make_layer((1, 2, 2, 2, 3), 3),
+    "irregular": make_layer(
         (2, 1, 3, 3, 3), (2, 1, 2), (1, 2, 2), ((1, 0), 0, (0, 1)), (2, 1, 1), multiplier=2
     ),
-    "transposed": case(
+    "transposed": make_layer(
         (1, 2, 1, 2, 2), (1, 2, 3), (1, 2, 2), (0, (0, -1), 1), multiplier=2, transposed=True
     ),
 }

@@ -7,25 +7,26 @@ import torch
 
 import dwconv3d
 from tests.support.calls import backward, check, forward, run
-from tests.support.cases import case, each_case, each_dtype, each_layout
+from tests.support.cases import each_case, each_dtype, each_layout
 from tests.support.operands import Operands, draw, normal, place, place_all
 from tests.support.oracle import assert_close, assert_exact, assert_results, oracle
+from tools.layers import make_layer
 
 
-@each_case({"k7": case((2, 384, 6, 6, 6), 7), "k3": case((2, 16, 2, 7, 7), 3)})
+@each_case({"k7": make_layer((2, 384, 6, 6, 6), 7), "k3": make_layer((2, 16, 2, 7, 7), 3)})
 def test_bfloat16_channels_last_with_depth_under_the_kernels(backend, layer):
     check(backend, layer, torch.bfloat16, True, normal)
 
 
 def test_bfloat16_channels_last_with_windows_wholly_in_the_padding(backend):
-    layer = case((2, 2, 1, 1, 5), (3, 3, 2), 3, (3, 1, 1), multiplier=2)
+    layer = make_layer((2, 2, 1, 1, 5), (3, 3, 2), 3, (3, 1, 1), multiplier=2)
     check(backend, layer, torch.bfloat16, True, normal)
 
 
 @pytest.mark.parametrize("kernel", [1, 3])
 @each_layout
 def test_ten_million_terms_of_one_sign(backend, channels_last, kernel):
-    layer = case((1, 2, 160, 250, 250), kernel)
+    layer = make_layer((1, 2, 160, 250, 250), kernel)
     tenth = torch.tensor(0.1)
     operands = Operands(
         x=place(torch.ones(layer.shape), backend, channels_last),
@@ -46,7 +47,7 @@ def test_ten_million_terms_of_one_sign(backend, channels_last, kernel):
 
 @each_layout
 def test_float16_sums_that_overflow_halfway_and_cancel(backend, channels_last):
-    layer = case((1, 2, 64, 64, 64), 1, bias=False)
+    layer = make_layer((1, 2, 64, 64, 64), 1, bias=False)
     ones = torch.ones(layer.shape, dtype=torch.float16)
     dy = torch.cat([ones[:, :, :32], -ones[:, :, 32:]], dim=2)
     weight = torch.ones(layer.weight_shape, dtype=torch.float16)
@@ -57,7 +58,7 @@ def test_float16_sums_that_overflow_halfway_and_cancel(backend, channels_last):
 
 
 def test_autocast_parameter_gradients_above_the_float16_range(backend):
-    layer = case((1, 2, 40, 50, 50), 3)
+    layer = make_layer((1, 2, 40, 50, 50), 3)
     module = dwconv3d.DepthwiseConv3d(2, 2, 3, padding=1, device=backend)
     ones = torch.ones(layer.shape, device=backend)
     with torch.autocast(backend.type, torch.float16):
@@ -72,7 +73,7 @@ def test_autocast_parameter_gradients_above_the_float16_range(backend):
 
 @each_layout
 def test_local_variance_keeps_float32_precision(backend, channels_last):
-    layer = case((1, 2, 16, 16, 16), 3, padding=0, bias=False)
+    layer = make_layer((1, 2, 16, 16, 16), 3, padding=0, bias=False)
     drawn = draw(layer, torch.float32, normal)
     box = torch.full(layer.weight_shape, 1 / 27)
     moments = []
@@ -91,15 +92,15 @@ def test_local_variance_keeps_float32_precision(backend, channels_last):
 @each_layout
 @each_case(
     {
-        "k335": case((1, 4, 4, 6, 12), (3, 3, 5)),
-        "k353": case((1, 4, 4, 6, 12), (3, 5, 3)),
-        "k533": case((1, 4, 4, 6, 12), (5, 3, 3)),
-        "stride112": case((1, 4, 4, 6, 12), 3, (1, 1, 2)),
-        "stride121": case((1, 4, 4, 6, 12), 3, (1, 2, 1)),
-        "stride211": case((1, 4, 4, 6, 12), 3, (2, 1, 1)),
-        "dilation112": case((1, 4, 4, 6, 12), 3, dilation=(1, 1, 2)),
-        "dilation121": case((1, 4, 4, 6, 12), 3, dilation=(1, 2, 1)),
-        "dilation211": case((1, 4, 4, 6, 12), 3, dilation=(2, 1, 1)),
+        "k335": make_layer((1, 4, 4, 6, 12), (3, 3, 5)),
+        "k353": make_layer((1, 4, 4, 6, 12), (3, 5, 3)),
+        "k533": make_layer((1, 4, 4, 6, 12), (5, 3, 3)),
+        "stride112": make_layer((1, 4, 4, 6, 12), 3, (1, 1, 2)),
+        "stride121": make_layer((1, 4, 4, 6, 12), 3, (1, 2, 1)),
+        "stride211": make_layer((1, 4, 4, 6, 12), 3, (2, 1, 1)),
+        "dilation112": make_layer((1, 4, 4, 6, 12), 3, dilation=(1, 1, 2)),
+        "dilation121": make_layer((1, 4, 4, 6, 12), 3, dilation=(1, 2, 1)),
+        "dilation211": make_layer((1, 4, 4, 6, 12), 3, dilation=(2, 1, 1)),
     }
 )
 def test_one_axis_unlike_the_others(backend, layer, channels_last, dtype):
@@ -108,25 +109,25 @@ def test_one_axis_unlike_the_others(backend, layer, channels_last, dtype):
 
 @each_layout
 def test_transposed_rows_of_odd_length(backend, channels_last):
-    layer = case((2, 64, 8, 8, 8), 3, 2, transposed=True)
+    layer = make_layer((2, 64, 8, 8, 8), 3, 2, transposed=True)
     assert layer.output_shape[2:] == (15, 15, 15)
     check(backend, layer, torch.float16, channels_last)
 
 
 @each_layout
 def test_an_input_gradient_that_is_mostly_zero(backend, channels_last):
-    check(backend, case((2, 96, 8, 56, 56), 3, (1, 8, 8)), torch.float32, channels_last)
+    check(backend, make_layer((2, 96, 8, 56, 56), 3, (1, 8, 8)), torch.float32, channels_last)
 
 
 @each_layout
 def test_a_kernel_larger_than_the_volume(backend, channels_last):
-    check(backend, case((2, 8, 6, 6, 6), 21), torch.float32, channels_last)
+    check(backend, make_layer((2, 8, 6, 6, 6), 21), torch.float32, channels_last)
 
 
 @pytest.mark.parametrize("channels", [54, 58, 116])
 @each_dtype([torch.float32, torch.float16])
 def test_channels_that_are_no_multiple_of_a_vector(backend, dtype, channels):
-    check(backend, case((1, channels, 3, 4, 5), 3), dtype, True)
+    check(backend, make_layer((1, channels, 3, 4, 5), 3), dtype, True)
 
 
 LONG = 65_540
@@ -135,11 +136,11 @@ LONG = 65_540
 @each_layout
 @each_case(
     {
-        "batch-times-channels": case((260, 256, 1, 2, 2), 3),
-        "batch": case((LONG, 1, 1, 1, 2), 3),
-        "depth": case((1, 2, LONG, 1, 2), 3),
-        "height": case((1, 2, 1, LONG, 2), 3),
-        "width": case((1, 2, 1, 2, LONG), 3),
+        "batch-times-channels": make_layer((260, 256, 1, 2, 2), 3),
+        "batch": make_layer((LONG, 1, 1, 1, 2), 3),
+        "depth": make_layer((1, 2, LONG, 1, 2), 3),
+        "height": make_layer((1, 2, 1, LONG, 2), 3),
+        "width": make_layer((1, 2, 1, 2, LONG), 3),
     }
 )
 def test_sizes_beyond_a_grid_dimension(backend, layer, channels_last):
@@ -149,7 +150,7 @@ def test_sizes_beyond_a_grid_dimension(backend, layer, channels_last):
 @each_layout
 def test_channels_beyond_a_grid_dimension(backend, channels_last):
     # Stock loops over groups, so its answer for 29 channels is repeated instead.
-    few, many = case((1, 29, 1, 2, 2), 3), case((1, LONG, 1, 2, 2), 3)
+    few, many = make_layer((1, 29, 1, 2, 2), 3), make_layer((1, LONG, 1, 2, 2), 3)
 
     def repeated(tensors):
         axes = (1 if tensor.shape[0] == 1 else 0 for tensor in tensors)

@@ -3,16 +3,16 @@
 import pytest
 import torch
 
-from dwconv3d import _cpu
-from tests.emulator import library
+from dwconv3d import _backends
+from tests.support.backends import EMULATED_SMS
 from tests.support.cases import (
     FAMILIES,
-    TENSOR_CORE_BACKWARD,
-    TENSOR_CORE_FORWARD,
+    TENSOR_CORE_LAYERS,
     each_layout,
 )
 from tests.support.memory import heap_bytes, memory_cap, needs_glibc, poisoned_allocations
 from tests.support.oracle import assert_close, assert_exact
+from tools.emulator import library
 
 
 @pytest.mark.parametrize("compare", [assert_close, assert_exact])
@@ -45,21 +45,24 @@ def test_the_heap_count_sees_tensors():
     assert heap_bytes() - before > 4000 * len(kept)
 
 
-def cuda_families(layer, channels_last, mask=None):
+def cuda_families(layer, channels_last, mask=None, sms=EMULATED_SMS):
     fields = library.call_fields(layer, torch.bfloat16, channels_last, mask)
-    return {launch["text"].split()[0] for launch in library.plans(fields)[0]["launches"]}
+    return library.plans(fields, library.Gpu(sms=sms))[0].families
 
 
 @each_layout
 def test_the_regular_cases_reach_tuned_kernels_in_both_planners(channels_last):
     for name, layer in FAMILIES.items():
-        call = (layer.shape, layer.weight_shape, *layer.operator_geometry, channels_last)
-        plan = _cpu.plan(_cpu.Problem(*call, "bfloat16"))
+        call = (layer.shape, layer.weight_shape, (*layer.operator_geometry, channels_last), None)
+        (plan,) = _backends.plans(torch.device("cpu"), torch.bfloat16, *call)
         if name != "irregular":
-            assert "direct" not in cuda_families(layer, channels_last) | {plan.split()[0]}, name
+            assert not {"general", "gemm"} & (
+                cuda_families(layer, channels_last) | plan.families
+            ), name
 
 
 def test_the_tensor_core_cases_reach_tensor_cores(monkeypatch):
     monkeypatch.setenv("DWCONV3D_TENSOR_CORES", "1")
-    assert cuda_families(TENSOR_CORE_FORWARD, False) == {"mma"}
-    assert cuda_families(TENSOR_CORE_BACKWARD, False, (True, True, True)) == {"mma"}
+    for mask in (None, (True, True, True)):
+        assert cuda_families(TENSOR_CORE_LAYERS["cpu"], False, mask) == {"mma"}
+        assert cuda_families(TENSOR_CORE_LAYERS["cuda"], False, mask, sms=132) == {"mma"}

@@ -12,9 +12,10 @@ import torch
 
 from tests.support.backends import CUDA, on
 from tests.support.calls import backward, forward
-from tests.support.cases import case, each_case, each_layout
+from tests.support.cases import each_case, each_layout
 from tests.support.operands import dense_strides, draw
 from tests.support.oracle import assert_exact, oracle
+from tools.layers import make_layer
 
 DTYPE = torch.bfloat16
 CORNER = 8
@@ -46,11 +47,11 @@ def assert_corner_and_zeros(name, actual, expected):
 @each_layout
 @each_case(
     {
-        "over-2^31-bytes": case((1, 32, 324, 324, 324), 3, bias=False),
-        "over-2^31-elements": case((1, 32, 416, 416, 416), 3, bias=False),
-        "one-channel": case((1, 1, 1296, 1296, 1296), 3, bias=False),
-        "stride2": case((1, 32, 416, 416, 416), 3, 2, bias=False),
-        "k511": case((1, 32, 416, 416, 416), (5, 1, 1), bias=False),
+        "over-2^31-bytes": make_layer((1, 32, 324, 324, 324), 3, bias=False),
+        "over-2^31-elements": make_layer((1, 32, 416, 416, 416), 3, bias=False),
+        "one-channel": make_layer((1, 1, 1296, 1296, 1296), 3, bias=False),
+        "stride2": make_layer((1, 32, 416, 416, 416), 3, 2, bias=False),
+        "k511": make_layer((1, 32, 416, 416, 416), (5, 1, 1), bias=False),
     }
 )
 def test_the_last_voxels_are_right(backend, layer, channels_last):

@@ -4,29 +4,30 @@ import pytest
 import torch
 
 from tests.support.calls import backward, run
-from tests.support.cases import case, each_case, each_layout
+from tests.support.cases import each_case, each_layout
 from tests.support.operands import draw, place_all
 from tests.support.oracle import assert_close, assert_results, oracle
+from tools.layers import make_layer
 
 BEYOND_EVERY_WINDOW = {
-    "wide": case((1, 8, 1, 1, 8), 3, padding=(1, 1, 20000)),
-    "tall": case((1, 8, 1, 8, 1), 3, padding=(1, 20000, 1)),
-    "deep": case((1, 8, 8, 1, 1), 3, padding=(20000, 1, 1)),
-    "square": case((1, 8, 1, 2, 2), 3, padding=(1, 150, 150)),
-    "one-channel": case((1, 1, 1, 1, 8), 3, padding=(1, 1, 200000)),
-    "between-windows": case((1, 8, 1, 1, 40), 3, (1, 1, 1000), transposed=True),
+    "wide": make_layer((1, 8, 1, 1, 8), 3, padding=(1, 1, 20000)),
+    "tall": make_layer((1, 8, 1, 8, 1), 3, padding=(1, 20000, 1)),
+    "deep": make_layer((1, 8, 8, 1, 1), 3, padding=(20000, 1, 1)),
+    "square": make_layer((1, 8, 1, 2, 2), 3, padding=(1, 150, 150)),
+    "one-channel": make_layer((1, 1, 1, 1, 8), 3, padding=(1, 1, 200000)),
+    "between-windows": make_layer((1, 8, 1, 1, 40), 3, (1, 1, 1000), transposed=True),
 }
 LONG = {
-    "samples": case((20000, 8, 1, 1, 1), 3),
-    "rows": case((1, 8, 1, 20000, 1), 3),
-    "columns": case((1, 8, 1, 1, 20000), 3),
-    "planes": case((1, 8, 20000, 1, 1), 3),
-    "square": case((1, 8, 1, 250, 250), (1, 1, 3)),
-    "dilated": case((1, 8, 1, 200, 200), (1, 2, 2), dilation=(1, 40, 40)),
-    "multiplier": case((1, 1, 1, 3, 3), (1, 3, 3), multiplier=3000),
-    "multiplier-1000": case((1, 1, 1, 8, 8), (1, 7, 7), multiplier=1000),
-    "taps": case((1, 2, 1, 32, 32), (1, 32, 32), padding=0),
-    "deep-taps": case((1, 2, 1000, 4, 4), (1000, 4, 4), padding=0),
+    "samples": make_layer((20000, 8, 1, 1, 1), 3),
+    "rows": make_layer((1, 8, 1, 20000, 1), 3),
+    "columns": make_layer((1, 8, 1, 1, 20000), 3),
+    "planes": make_layer((1, 8, 20000, 1, 1), 3),
+    "square": make_layer((1, 8, 1, 250, 250), (1, 1, 3)),
+    "dilated": make_layer((1, 8, 1, 200, 200), (1, 2, 2), dilation=(1, 40, 40)),
+    "multiplier": make_layer((1, 1, 1, 3, 3), (1, 3, 3), multiplier=3000),
+    "multiplier-1000": make_layer((1, 1, 1, 8, 8), (1, 7, 7), multiplier=1000),
+    "taps": make_layer((1, 2, 1, 32, 32), (1, 32, 32), padding=0),
+    "deep-taps": make_layer((1, 2, 1000, 4, 4), (1000, 4, 4), padding=0),
 }
 
 

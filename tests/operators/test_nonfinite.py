@@ -4,12 +4,14 @@ Products with padding may be computed or skipped, so the tests hold results to t
 than to the oracle's own pattern of NaN.
 """
 
+import dataclasses
+
 import pytest
 import torch
 
 from tests.support.backends import CUDA_BACKENDS, on
 from tests.support.calls import run
-from tests.support.cases import FAMILIES, TENSOR_CORE_FORWARD, each_case, each_layout
+from tests.support.cases import FAMILIES, TENSOR_CORE_LAYERS, each_case, each_layout
 from tests.support.operands import draw, place_all
 from tests.support.oracle import Results, assert_exact, oracle
 
@@ -105,5 +107,6 @@ def test_a_bias_spoils_just_its_output_channel(backend, layer, channels_last):
 @on(CUDA_BACKENDS)
 def test_tensor_cores_keep_to_the_sample_and_channel(backend, monkeypatch):
     monkeypatch.setenv("DWCONV3D_TENSOR_CORES", "1")
-    layer = TENSOR_CORE_FORWARD
+    layer = TENSOR_CORE_LAYERS[backend.type]
+    layer = dataclasses.replace(layer, shape=(max(layer.batch, 2), *layer.shape[1:]))
     check_spread(backend, layer, False, torch.float16, torch.inf, ["x", "dy"], "sample")

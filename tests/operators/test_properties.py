@@ -12,12 +12,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from dwconv3d import _cpu
-from tests.emulator.backend import emulated
-from tests.emulator.library import ARCHITECTURES, Gpu
 from tests.support.backends import BACKENDS
 from tests.support.calls import check
-from tests.support.cases import DTYPES, HALF_DTYPES, MASKS, Case
+from tests.support.cases import DTYPES, HALF_DTYPES, MASKS
 from tests.support.operands import PLACEMENTS, integers, positive
+from tools.emulator.backend import emulated
+from tools.emulator.library import ARCHITECTURES, Gpu
+from tools.layers import Layer
 
 # What real models use, and so what has kernels of its own: a kernel and its usual strides.
 UNIT, PLANE, ALL_AXES = (1, 1, 1), (1, 2, 2), (2, 2, 2)
@@ -88,7 +89,7 @@ def usual_layers(draw):
     )
     size = st.sampled_from(USUAL_SIZES) | st.integers(1, 140)
     shape = (st.integers(1, 4), st.sampled_from(USUAL_CHANNELS), st.integers(1, 20), size, size)
-    return Case(
+    return Layer(
         draw(st.tuples(*shape)),
         kernel,
         stride,
@@ -104,7 +105,7 @@ def usual_layers(draw):
 def odd_layers(draw):
     transposed = draw(st.booleans())
     pair = st.tuples(st.integers(0, 7), st.integers(-3 if transposed else 0, 7))
-    return Case(
+    return Layer(
         (draw(st.integers(1, 3)), draw(st.integers(1, 9)), *draw(triples(1, 19))),
         draw(triples(1, 6)),
         draw(triples(1, 4)),

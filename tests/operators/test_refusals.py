@@ -5,8 +5,9 @@ import torch
 
 import dwconv3d
 from tests.support.calls import check
-from tests.support.cases import case, each_case, each_layout
+from tests.support.cases import each_case, each_layout
 from tests.support.memory import memory_cap, needs_glibc
+from tools.layers import make_layer
 
 GIB = 1 << 30
 GEOMETRY = {
@@ -173,12 +174,12 @@ def test_absurd_function_calls_are_refused_under_a_memory_cap(function, name, va
 
 FAR = 2**26
 EXTREME = {
-    "stride": case((2, 3, 4, 5, 8), 3, FAR),
-    "stride-one-axis": case((2, 3, 4, 5, 8), 3, (1, 1, FAR)),
-    "stride-and-padding": case((2, 3, 4, 5, 8), 3, FAR, FAR),
-    "dilation": case((2, 3, 4, 5, 8), 3, dilation=FAR),
-    "dilation-one-axis": case((2, 3, 4, 5, 8), (3, 1, 1), dilation=FAR),
-    "stride-transposed": case((2, 3, 1, 1, 1), 3, FAR, transposed=True),
+    "stride": make_layer((2, 3, 4, 5, 8), 3, FAR),
+    "stride-one-axis": make_layer((2, 3, 4, 5, 8), 3, (1, 1, FAR)),
+    "stride-and-padding": make_layer((2, 3, 4, 5, 8), 3, FAR, FAR),
+    "dilation": make_layer((2, 3, 4, 5, 8), 3, dilation=FAR),
+    "dilation-one-axis": make_layer((2, 3, 4, 5, 8), (3, 1, 1), dilation=FAR),
+    "stride-transposed": make_layer((2, 3, 1, 1, 1), 3, FAR, transposed=True),
 }
 
 

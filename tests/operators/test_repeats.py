@@ -8,21 +8,22 @@ import pytest
 import torch
 
 from tests.support.calls import run, train_step
-from tests.support.cases import FAMILIES, case, each_case, each_dtype, each_layout
+from tests.support.cases import FAMILIES, each_case, each_dtype, each_layout
 from tests.support.memory import heap_bytes, needs_glibc
 from tests.support.operands import draw, normal, place_all
 from tests.support.oracle import assert_results
+from tools.layers import make_layer
 
 # Enough work for several threads to share.
 SHARED_OUT = {
-    "k3": case((3, 20, 12, 28, 28), 3),
-    "k3-one-channel": case((1, 1, 48, 64, 64), 3),
-    "k3-tiny-planes": case((16, 96, 4, 7, 7), 3),
-    "k3-stride2": case((2, 16, 24, 40, 40), 3, 2),
-    "k3-transposed": case((2, 16, 12, 20, 20), 3, 2, transposed=True),
-    "k5": case((1, 6, 24, 32, 32), 5),
-    "k511": case((2, 8, 16, 48, 48), (5, 1, 1)),
-    "k1-multiplier": case((2, 8, 16, 32, 32), 1, multiplier=4),
+    "k3": make_layer((3, 20, 12, 28, 28), 3),
+    "k3-one-channel": make_layer((1, 1, 48, 64, 64), 3),
+    "k3-tiny-planes": make_layer((16, 96, 4, 7, 7), 3),
+    "k3-stride2": make_layer((2, 16, 24, 40, 40), 3, 2),
+    "k3-transposed": make_layer((2, 16, 12, 20, 20), 3, 2, transposed=True),
+    "k5": make_layer((1, 6, 24, 32, 32), 5),
+    "k511": make_layer((2, 8, 16, 48, 48), (5, 1, 1)),
+    "k1-multiplier": make_layer((2, 8, 16, 32, 32), 1, multiplier=4),
 }
 
 
@@ -75,7 +76,7 @@ def test_python_threads_do_not_disturb_each_other(real_device):
 
 @needs_glibc
 def test_ten_thousand_steps_leak_nothing(real_device):
-    layer = case((1, 4, 2, 4, 4), 3)
+    layer = make_layer((1, 4, 2, 4, 4), 3)
     # A sliced x and a permuted weight take the paths that copy.
     placements = ("sliced", "reversed-axes", "dense", "dense")
     operands = place_all(draw(layer, torch.float32), real_device, False, placements)

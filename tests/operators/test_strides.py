@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from tests.support.calls import check, run
-from tests.support.cases import FAMILIES, case, each_case, each_dtype, each_layout
+from tests.support.cases import FAMILIES, each_case, each_dtype, each_layout
 from tests.support.operands import draw, place, place_all
 from tests.support.oracle import assert_results, oracle
+from tools.layers import make_layer
 
-SMALL = case((2, 4, 3, 4, 8), 3, multiplier=2)
+SMALL = make_layer((2, 4, 3, 4, 8), 3, multiplier=2)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +49,10 @@ def test_a_broadcast_operand(backend, channels_last, name):
 @pytest.mark.parametrize("placement", ["dense", "other-layout", "reversed-axes"])
 @pytest.mark.parametrize(
     "layer",
-    [case((1, 1024, 1, 2, 2), 3), case((1, 3, 2, 2, 2), 3, multiplier=2, transposed=True)],
+    [
+        make_layer((1, 1024, 1, 2, 2), 3),
+        make_layer((1, 3, 2, 2, 2), 3, multiplier=2, transposed=True),
+    ],
     ids=["plain", "transposed"],
 )
 def test_the_weight_gradient_has_the_weights_strides(backend, layer, placement):

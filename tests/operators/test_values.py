@@ -9,15 +9,14 @@ from tests.support.cases import (
     FAMILIES,
     GEOMETRIES,
     HALF_DTYPES,
-    TENSOR_CORE_BACKWARD,
-    TENSOR_CORE_FORWARD,
-    case,
+    TENSOR_CORE_LAYERS,
     each_case,
     each_dtype,
     each_layout,
     each_mask,
 )
 from tests.support.operands import draw, integers, normal, place_all, positive
+from tools.layers import make_layer
 
 
 @each_dtype()
@@ -59,22 +58,36 @@ def test_each_mask_gives_just_its_gradients(backend, layer, channels_last, mask)
 @each_dtype(HALF_DTYPES)
 def test_tensor_cores_meet_the_same_bounds(backend, dtype, values, parameter_dtype, monkeypatch):
     monkeypatch.setenv("DWCONV3D_TENSOR_CORES", "1")
-    check(backend, TENSOR_CORE_FORWARD, dtype, False, values, parameter_dtype=parameter_dtype)
+    check(
+        backend,
+        TENSOR_CORE_LAYERS[backend.type],
+        dtype,
+        False,
+        values,
+        parameter_dtype=parameter_dtype,
+    )
 
 
-@on([pytest.param(EMULATOR, marks=pytest.mark.slow), CUDA])
+@on([EMULATOR, CUDA])
 @pytest.mark.parametrize("values", [integers, positive], ids=["exact", "one-sign"])
 @each_dtype(HALF_DTYPES)
 def test_long_weight_gradient_sums_on_tensor_cores(backend, dtype, values, monkeypatch):
     # Their sums truncate, which one sign exposes.
     monkeypatch.setenv("DWCONV3D_TENSOR_CORES", "1")
-    check(backend, TENSOR_CORE_BACKWARD, dtype, False, values, parameter_dtype=torch.float32)
+    check(
+        backend,
+        TENSOR_CORE_LAYERS[backend.type],
+        dtype,
+        False,
+        values,
+        parameter_dtype=torch.float32,
+    )
 
 
 @pytest.mark.parametrize("transposed", [False, True], ids=["plain", "transposed"])
 @each_layout
 def test_an_empty_batch_gives_zero_parameter_gradients(backend, channels_last, transposed):
-    layer = case((0, 4, 3, 4, 5), 3, multiplier=2, transposed=transposed)
+    layer = make_layer((0, 4, 3, 4, 5), 3, multiplier=2, transposed=transposed)
     operands = place_all(draw(layer, torch.float32), backend, channels_last)
     y, dx, dw, db = run(layer, operands, channels_last)
     assert (y.shape, dx.shape) == (layer.output_shape, layer.shape)

@@ -10,10 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks import contenders, gpu_check, machine, steps
+from benchmarks import cliffs, contenders, gpu_check, machine, steps
 from benchmarks.__main__ import main, make_parser
-from benchmarks.catalog import PASSES, load_layers, parse_layer, scaled_down
+from benchmarks.layer_times import scaled_down
 from benchmarks.operands import LAYOUTS, draw, reference_for
+from benchmarks.random_layers import random_layers
+from tools.layers import PASSES, load_layers, parse_layer
 
 SMALL = ["--device", "cpu", "--seconds", "0.0001", "--shape", "1x4x3x6x6 k3 s1x2x2 bias"]
 
@@ -33,7 +35,7 @@ def test_listed_layers_can_be_typed_and_have_stocks_output_shape():
     for layer in layers:
         typed = parse_layer(layer.spec)
         assert typed == dataclasses.replace(layer, model="custom", count=1, core=False)
-        x, weight = (torch.empty(s, device="meta") for s in (typed.input_shape, typed.weight_shape))
+        x, weight = (torch.empty(s, device="meta") for s in (typed.shape, typed.weight_shape))
         assert contenders.stock_conv(layer, x, weight, None).shape == layer.output_shape
 
 
@@ -119,8 +121,30 @@ def test_the_gpu_contenders_compute_the_layer(real_device, text, monkeypatch):
             assert reference.error(results)[0] < 2e-5, (contender, layout, pass_name)
 
 
-def test_whole_steps_agree_and_are_timed(monkeypatch, tmp_path):
-    tiny = steps.Model(lambda: nn.Conv3d(4, 4, 3, groups=4), (1, 4, 5, 5, 5), ())
+def test_random_layers_repeat_and_span_the_range():
+    layers, again = (list(itertools.islice(random_layers(3), 1000)) for _ in range(2))
+    assert layers == again
+    assert all(parse_layer(layer.spec) == layer for layer in layers)
+    assert max(layer.multiplier for layer in layers) > 900
+    assert max(max(layer.kernel) for layer in layers) > 3000
+    assert max(min(layer.kernel[1:]) for layer in layers) > 56
+    assert {1, 2048} <= {layer.channels for layer in layers}
+
+
+def test_the_search_for_cliffs_reports_ratios_and_fails_on_a_wrong_result(monkeypatch, capsys):
+    monkeypatch.setattr(cliffs, "random_layers", lambda _: iter([parse_layer(SMALL[-1])]))
+    monkeypatch.setattr(cliffs, "LEAST_SECONDS", 0)
+    arguments = ["cliffs", *SMALL[:4], "--dtype", "float32"]
+    assert main(arguments)
+    assert "Of 2 passes" in capsys.readouterr().out
+    right = contenders.our_conv
+    monkeypatch.setattr(contenders, "our_conv", lambda *arguments: right(*arguments) * 1.001)
+    assert not main(arguments)
+
+
+@pytest.mark.parametrize("routed", [False, True])
+def test_whole_steps_agree_and_are_timed(monkeypatch, tmp_path, routed):
+    tiny = steps.Model(lambda: nn.Conv3d(4, 4, 3, groups=4), (1, 4, 5, 5, 5), (), routed)
     monkeypatch.setitem(steps.MODELS, "tiny", tiny)
     assert main(["steps", "--device", "cpu", "--model", "tiny", "--json", f"{tmp_path}/a.json"])
     (row,) = json.loads((tmp_path / "a.json").read_text())["rows"]

@@ -9,6 +9,9 @@ CPU = "cpu"
 EMULATOR = "emulator"
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
+# So few that small tensors get the kernels and the blocks of real layers.
+EMULATED_SMS = 2
+
 BACKENDS = [CPU, EMULATOR, CUDA]
 DEVICES = [CPU, CUDA]
 CUDA_BACKENDS = [EMULATOR, CUDA]
@@ -22,9 +25,10 @@ def on(backends):
 @contextlib.contextmanager
 def activated(name):
     if name == EMULATOR:
-        from tests.emulator.backend import emulated  # Builds the emulator on first use.
+        from tools.emulator.backend import emulated  # Builds the emulator on first use.
+        from tools.emulator.library import Gpu
 
-        with emulated():
+        with emulated(Gpu(sms=EMULATED_SMS)):
             yield torch.device("cpu")
     else:
         yield torch.device(name)

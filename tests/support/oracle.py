@@ -5,12 +5,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-RELATIVE_L2_BOUND = {
-    torch.float64: 1e-12,
-    torch.float32: 2e-5,
-    torch.float16: 5e-4,
-    torch.bfloat16: 4e-3,
-}
+from dwconv3d._diagnostics.reference import BOUNDS
 
 
 class Results(NamedTuple):
@@ -61,7 +56,7 @@ def describe_worst(actual, expected):
 def assert_close(name, actual, expected):
     """Holds `actual` to the bound of its own dtype."""
     assert actual.shape == expected.shape, f"{name} has the wrong shape"
-    bound = RELATIVE_L2_BOUND[actual.dtype]
+    bound = BOUNDS[actual.dtype]
     actual = actual.detach().cpu().double()
     error, scale = (actual - expected).norm(), expected.norm()
     if not error <= bound * scale:

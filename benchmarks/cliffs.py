@@ -1,0 +1,91 @@
+"""Times seeded random geometries beside PyTorch, and prints the worst ratios."""
+
+import dataclasses
+import itertools
+import random
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks import contenders, machine, report
+from benchmarks.layer_times import with_progress
+from benchmarks.measure import Bench, Settings
+from benchmarks.operands import stock_conv
+from benchmarks.random_layers import random_layers
+from dwconv3d._diagnostics.timing import seconds_each, wall_seconds
+
+# The rule: where stock takes this long, no pass of ours takes more than this many times as long.
+LEAST_SECONDS, WORST_RATIO = 1e-3, 1.5
+# Stock is timed once, unless that leaves the ratio above this.
+CLOSE_RATIO = 0.2
+SHOWN = 15
+
+
+@dataclass(frozen=True)
+class Result:
+    call: str
+    seconds: float
+    stock_seconds: float
+    plan: str
+
+    @property
+    def ratio(self) -> float:
+        return self.seconds / self.stock_seconds
+
+    def __str__(self) -> str:
+        ours, stock = map(report.microseconds, (self.seconds, self.stock_seconds))
+        return f"{self.ratio:6.2f} {ours:>10} {stock:>10}  {self.call}: {self.plan}"
+
+
+def measure(bench: Bench, dtype: str, layout: str, pass_name: str) -> Result | str:
+    """Or what went wrong with our call."""
+    layer, settings = bench.layer, bench.settings
+    name = f"{layer.spec}, {dtype} {layout} {pass_name}"
+    ours = contenders.through_autograd(contenders.our_conv)
+    measured = bench.measure(ours, dtype, layout, pass_name, ours=True)
+    if measured.seconds is None:
+        return f"    ! ours: {name}: {measured.problem}"
+    operands = bench.drawn.to(dtype, layout)
+    stock = contenders.through_autograd(stock_conv)(layer, operands, layer.mask(pass_name))
+    seconds = seconds_each(stock, settings.device)
+    # The first call also sets up stock's kernels, which takes up to a tenth of a second.
+    if measured.seconds > CLOSE_RATIO * (seconds - 0.1):
+        seconds = wall_seconds(stock, settings.device, settings.seconds)
+    return Result(name, measured.seconds, seconds, bench.plans(dtype, layout, pass_name)[0])
+
+
+def run(
+    count: int, seed: int, settings: Settings, minutes: float | None, json_path: Path | None
+) -> bool:
+    """Each layer gets one of the dtypes and layouts. Only a wrong result fails the run."""
+    if settings.device.type == "cpu":
+        machine.keep_freed_memory()
+    title = machine.describe(settings.device)
+    header = f"{'ratio':>6} {'ours us':>10} {'stock us':>10}  call"
+    print(f"{title}\nEager calls, in the same layout on both sides.\n\n{header}")
+    dice, results, failures = random.Random(seed), [], 0
+    for place, layer in with_progress(list(itertools.islice(random_layers(seed), count)), minutes):
+        dtype, layout = dice.choice(settings.dtypes), dice.choice(settings.layouts)
+        bench = Bench(layer, settings)
+        for pass_name in settings.passes:
+            result = measure(bench, dtype, layout, pass_name)
+            if isinstance(result, str):
+                failures += 1
+                print(result, flush=True)
+            elif result.stock_seconds >= LEAST_SECONDS:
+                results.append(result)
+                if result.ratio > 1:
+                    print(f"{result}  {place}", flush=True)
+
+    results.sort(key=lambda result: -result.ratio)
+    print(f"\nThe worst:\n{header}", *results[:SHOWN], sep="\n")
+    if results:
+        slow = sum(result.ratio > WORST_RATIO for result in results)
+        mean = statistics.geometric_mean(result.ratio for result in results)
+        print(
+            f"\nOf {len(results)} passes that take stock {LEAST_SECONDS * 1e3:g} ms or more, "
+            f"{slow} take over {WORST_RATIO} times its time. The geometric mean is {mean:.3f}."
+        )
+    rows = list(map(dataclasses.asdict, results))
+    report.write_json(json_path, {"machine": title, "seed": seed, "rows": rows})
+    return not failures

@@ -1,0 +1,1 @@
+"""`check`, `compare` and `explain`, and what they share with the benchmarks."""

@@ -1,0 +1,27 @@
+"""The formulas for torch's `FlopCounterMode`."""
+
+from typing import Any
+
+import torch
+
+from .._flops import count_macs
+from .._geometry import Ints
+
+
+def _conv_flops(input: Ints, weight: Ints, *options: Any, out_shape: Ints) -> int:
+    return 2 * count_macs(input, weight, out_shape, transposed=options[4])
+
+
+def _backward_flops(
+    dy: Ints, input: Ints | None, weight: Ints, *options: Any, out_shape: Any
+) -> int:
+    _, size, _, _, _, transposed, _, need_input, need_weight, _ = options
+    return 2 * count_macs([*dy[:2], *size], weight, dy, transposed) * (need_input + need_weight)
+
+
+def register_formulas() -> None:
+    """Like torch's formulas for stock convolution, these leave out the bias."""
+    from torch.utils.flop_counter import register_flop_formula
+
+    register_flop_formula(torch.ops.dwconv3d.conv)(_conv_flops)
+    register_flop_formula(torch.ops.dwconv3d.conv_backward)(_backward_flops)

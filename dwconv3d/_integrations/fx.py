@@ -1,0 +1,95 @@
+"""The part of `revert` for graphs: makes stock calls of those that FX traced from our layers."""
+
+import inspect
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx, nn
+
+from .._arguments import ArgumentError, parse_padding, triple
+from .._functional import convolve
+from .._stock import pad_order
+
+Calls = dict[fx.Node, dict[str, Any]]  # `convolve` nodes, and their arguments by name
+
+
+def _holds_operators(module: nn.Module) -> bool:
+    if isinstance(module, fx.GraphModule):
+        return any(str(node.target).startswith("dwconv3d.") for node in module.graph.nodes)
+    return isinstance(module, torch.jit.ScriptModule) and "dwconv3d::" in str(
+        getattr(module, "inlined_graph", "")
+    )
+
+
+def graphs_in(model: nn.Module) -> Iterator[tuple[str, fx.GraphModule]]:
+    """It warns of graphs that hold our operators themselves."""
+    if any(map(_holds_operators, model.modules())):
+        warnings.warn(
+            "dwconv3d.revert cannot take our operators out of an exported or TorchScript graph. "
+            "Make the graph from the stock model, and run it under dwconv3d.enable().",
+            stacklevel=3,
+        )
+    for name, module in model.named_modules():
+        if isinstance(module, fx.GraphModule):
+            yield name, module
+
+
+def _stock_padding(call: dict[str, Any]) -> Any:
+    """As stock's function takes it, or None."""
+    sides = parse_padding(call["padding"])
+    if sides is None:
+        is_plain = not call["transposed"] and call["padding_mode"] == "zeros"
+        return "same" if is_plain and triple("stride", call["stride"], 1) == (1, 1, 1) else None
+    return sides[0::2] if sides[0::2] == sides[1::2] else None
+
+
+def stock_nodes(name: str, module: fx.GraphModule) -> Calls:
+    """Raises if stock PyTorch cannot express one of the calls."""
+    calls: Calls = {}
+    for node in module.graph.find_nodes(op="call_function", target=convolve):
+        bound = inspect.signature(convolve).bind(*node.args, **node.kwargs)
+        bound.apply_defaults()
+        calls[node] = call = dict(bound.arguments)
+        options = {k: v for k, v in call.items() if k not in ("input", "weight", "bias", "groups")}
+        traced: list[fx.Node] = []
+        fx.node.map_arg(tuple(options.values()), traced.append)
+        if traced or call["output_size"] is not None:
+            obstacle = "an output_size, or a geometry that is worked out as it runs"
+        elif call["data_format"] != "NCDHW":
+            obstacle = f"data_format={call['data_format']!r}"
+        elif call["mode_sides"] is None and _stock_padding(call) is None:
+            obstacle = f"padding={call['padding']!r} with stride={call['stride']}"
+        else:
+            continue
+        place = f"{name}.{node.name}".lstrip(".")
+        raise ArgumentError(
+            f"dwconv3d: cannot revert {place}: a stock graph has no form for {obstacle}"
+        )
+    return calls
+
+
+def replace_nodes(module: fx.GraphModule, calls: Calls) -> None:
+    graph = module.graph
+    for node, call in calls.items():
+        input, padding, groups = call["input"], _stock_padding(call), call["groups"]
+        with graph.inserting_before(node):
+            if groups is None:
+                groups = graph.call_method("size", (input, -4))
+            if call["padding_mode"] != "zeros":
+                sides = call["mode_sides"] or pad_order(parse_padding(padding) or ())
+                input, padding = (
+                    graph.call_function(F.pad, (input, list(sides), call["padding_mode"])),
+                    0,
+                )
+        operands = input, call["weight"], call["bias"], call["stride"], padding
+        node.kwargs = {}
+        if call["transposed"]:
+            node.target = torch.conv_transpose3d
+            node.args = (*operands, call["output_padding"], groups, call["dilation"])
+        else:
+            node.target, node.args = torch.conv3d, (*operands, call["dilation"], groups)
+    if calls:
+        module.recompile()

@@ -1,0 +1,25 @@
+"""Teaches torch's subsystems our operators. The heavy ones learn when somebody imports them."""
+
+import importlib
+
+import torch
+
+from .. import _backends, _internals
+from .._autograd import DepthwiseConv3dFunction
+from . import flop_counter, vmap  # noqa: F401
+from .import_hooks import when_imported
+
+
+def _register_dtensor() -> None:
+    # It runs inside somebody else's import, which must go on whatever torch has changed.
+    try:
+        importlib.import_module(".dtensor", __package__)
+    except Exception as error:
+        _backends.broken_subclasses[_backends.DTENSOR] = str(error)
+
+
+when_imported("torch.utils.flop_counter", flop_counter.register_formulas)
+when_imported("torch.distributed.tensor", _register_dtensor)
+when_imported(
+    _internals.COMPILER_MODULE, lambda: torch.compiler.allow_in_graph(DepthwiseConv3dFunction)
+)

@@ -1,0 +1,117 @@
+"""What `torch.jit.script` compiles in place of the functions, and what `torch.jit.trace` records.
+
+Both hold one operator, `dwconv3d::layer`, which runs the eager code. Layout, "same" padding and
+fallbacks are thus decided when the graph runs. Its schema stays for good, like the other two.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _ops
+
+# No padding means "same".
+_ops.library.define(
+    "layer(Tensor input, Tensor weight, Tensor? bias, int[] stride, int[]? padding, "
+    "int[] output_padding, int? groups, int[] dilation, bool transposed, str data_format, "
+    "str padding_mode, int[]? output_size) -> Tensor"
+)
+
+
+def _ints(name: str, value: Any) -> list[int]:
+    if isinstance(value, int):
+        return [value]
+    if torch.jit.isinstance(value, list[int]):
+        return value
+    if torch.jit.isinstance(value, tuple[int]):
+        return [value[0]]
+    if torch.jit.isinstance(value, tuple[int, int, int]):
+        return [value[0], value[1], value[2]]
+    raise TypeError("dwconv3d: " + name + " takes an int, or one or three ints")
+
+
+def _sides(value: Any) -> list[int] | None:
+    if isinstance(value, str):
+        if value.lower() == "same":
+            return None
+        if value.lower() != "valid":
+            raise RuntimeError('dwconv3d: a padding string must be "same" or "valid", got ' + value)
+        return [0] * 6
+    if torch.jit.isinstance(value, tuple[tuple[int, int], tuple[int, int], tuple[int, int]]):
+        return [value[0][0], value[0][1], value[1][0], value[1][1], value[2][0], value[2][1]]
+    sizes = _ints("padding", value)
+    if len(sizes) == 1:
+        return sizes * 6
+    if len(sizes) != 3:
+        raise RuntimeError("dwconv3d: padding must have 1 or 3 entries, or be a tuple of 3 pairs")
+    return [sizes[0], sizes[0], sizes[1], sizes[1], sizes[2], sizes[2]]
+
+
+def _is_stock(padding: Any, sides: list[int] | None, stride: Any) -> bool:
+    if torch.jit.isinstance(padding, tuple[tuple[int, int], tuple[int, int], tuple[int, int]]):
+        return False
+    return sides is not None or max(_ints("stride", stride)) == 1
+
+
+def convolve(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    output_padding: Any,
+    groups: int | None,
+    dilation: Any,
+    transposed: bool,
+    data_format: str,
+    padding_mode: str = "zeros",
+    output_size: list[int] | None = None,
+    mode_sides: list[int] | None = None,
+) -> Tensor:
+    sides = _sides(padding)
+    if mode_sides is not None and padding_mode != "zeros" and _is_stock(padding, sides, stride):
+        sides = mode_sides[4:6] + mode_sides[2:4] + mode_sides[0:2]
+    return torch.ops.dwconv3d.layer(
+        input,
+        weight,
+        bias,
+        _ints("stride", stride),
+        sides,
+        _ints("output_padding", output_padding),
+        groups,
+        _ints("dilation", dilation),
+        transposed,
+        data_format,
+        padding_mode,
+        output_size,
+    )
+
+
+def depthwise_conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int | None = None,
+    data_format: str = "NCDHW",
+) -> Tensor:
+    return convolve(input, weight, bias, stride, padding, 0, groups, dilation, False, data_format)
+
+
+def depthwise_conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int | None = None,
+    dilation: Any = 1,
+    data_format: str = "NCDHW",
+) -> Tensor:
+    return convolve(
+        input, weight, bias, stride, padding, output_padding, groups, dilation, True, data_format
+    )

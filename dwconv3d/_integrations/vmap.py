@@ -1,0 +1,78 @@
+"""vmap rules. The mapped axis joins the batch where that is enough, and the channels otherwise."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _internals, _ops
+from .._ops import Gradients
+
+
+def _fold(tensor: Tensor | None, mapped: int | None, size: int, into: int) -> Tensor | None:
+    """Merges the mapped axis into axis `into`, as its slower half; repeats an unmapped tensor."""
+    if tensor is None:
+        return None
+    if mapped is None:
+        tensor, mapped = tensor.expand(size, *tensor.shape), 0
+    return tensor.movedim(mapped, into).flatten(into, into + 1)
+
+
+def _unfold(tensor: Tensor | None, size: int, axis: int) -> Tensor | None:
+    return None if tensor is None else tensor.unflatten(axis, (size, tensor.shape[axis] // size))
+
+
+def _over_nothing(operator: Any, axes: Sequence[Any], *arguments: Any) -> Any:
+    """For an empty mapped axis: one example of zeros gives the shapes, and keeps the graph."""
+    examples = [
+        a.sum(axis) if isinstance(axis, int) else a for a, axis in zip(arguments, axes, strict=True)
+    ]
+    results = operator(*examples)
+    if isinstance(results, Tensor):
+        return results[None][:0], 0
+    empty = tuple(None if result is None else result[None][:0] for result in results)
+    return empty, tuple(None if result is None else 0 for result in results)
+
+
+@torch.library.register_vmap(_ops.conv, lib=_ops.library)
+@_internals.left_uncompiled
+def _conv(
+    info: Any,
+    axes: Sequence[Any],
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *geometry: Any,
+) -> tuple[Tensor | None, int]:
+    size = info.batch_size
+    if size == 0:
+        return _over_nothing(_ops.conv, axes, input, weight, bias, *geometry)
+    into = 0 if axes[1] is None and axes[2] is None else 1
+    parameters = (
+        (_fold(weight, axes[1], size, 0), _fold(bias, axes[2], size, 0)) if into else (weight, bias)
+    )
+    output = _ops.conv(_fold(input, axes[0], size, into), *parameters, *geometry)
+    return _unfold(output, size, into), into
+
+
+@torch.library.register_vmap(_ops.conv_backward, lib=_ops.library)
+@_internals.left_uncompiled
+def _conv_backward(
+    info: Any, axes: Sequence[Any], dy: Tensor, input: Tensor | None, weight: Tensor, *options: Any
+) -> tuple[Gradients, tuple[int | None, ...]]:
+    size = info.batch_size
+    if size == 0:
+        return _over_nothing(_ops.conv_backward, axes, dy, input, weight, *options)
+    _, need_weight, need_bias = options[-3:]
+    into = 1 if axes[2] is not None or need_weight or need_bias else 0
+    dx, dw, db = _ops.conv_backward(
+        _fold(dy, axes[0], size, into),
+        _fold(input, axes[1], size, into) if need_weight else None,
+        _fold(weight, axes[2], size, 0) if into else weight,
+        *options,
+    )
+    results = _unfold(dx, size, into), _unfold(dw, size, 0), _unfold(db, size, 0)
+    return results, tuple(
+        None if result is None else axis for result, axis in zip(results, (into, 0, 0), strict=True)
+    )

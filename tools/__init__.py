@@ -1,0 +1,1 @@
+"""What tests and benchmarks share: layers, the CUDA emulator, and readers of machine code."""
