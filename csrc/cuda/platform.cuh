@@ -308,7 +308,7 @@ DWCONV3D_INLINE uint32_t pack(float low, float high) {
 template <typename T>
 DWCONV3D_INLINE uint32_t pack(double value) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-    return __bfloat16_as_ushort(__double2bfloat16(value));
+    return static_cast<__nv_bfloat16_raw>(__double2bfloat16(value)).x;
   } else {
     return __half_as_ushort(__double2half(value));
   }
@@ -372,8 +372,9 @@ void allow_shared_memory(void (*kernel)(Params...), int bytes) {
 template <typename... Params>
 void start_kernel(void (*kernel)(Params...), const Grid& grid, void* stream, Params... params) {
   void* arguments[] = {&params...};
-  check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(grid.blocks)), dim3(grid.threads),
-                         arguments, grid.shared_bytes, static_cast<cudaStream_t>(stream)),
+  check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel),
+                         dim3(static_cast<unsigned>(grid.blocks)), dim3(grid.threads), arguments,
+                         grid.shared_bytes, static_cast<cudaStream_t>(stream)),
         "a CUDA kernel launch");
 }
 

@@ -203,7 +203,8 @@ class Worker {
           gemm_.multiply(backwards);
           window_.add_to(sums_, pitches);
         }
-        if (folds && column_tiles.count() > 0 && (terms += overlap) >= kTermsPerFold) {
+        if (folds && column_tiles.count() > 0) terms += overlap;
+        if (terms >= kTermsPerFold) {
           fold();
           terms = 0;
         }

@@ -67,7 +67,7 @@ double WindowShape::copy_cycles(const Plan& plan) const {
     add(phases[a], kByRow, phase_pitch[a]);
     add(cells[a], kByColumn, cell_pitch[a]);
   }
-  return loops.cycles(static_cast<int>(lanes)) + static_cast<double>(size() / lanes);
+  return loops.cycles(static_cast<int>(lanes)) + static_cast<double>(ceil_div(size(), lanes));
 }
 
 bool Window::place(const Box& rows, const Box& columns, const Box& bounds) {

@@ -84,7 +84,7 @@ class Multiplier {
     }
 
     const Real* scalars = static_cast<const Real*>(g.scalars) + row * g.out.scalar_pitch;
-    const ptrdiff_t pitch = row_step * g.out.scalar_pitch, step = g.in.scalar_pitch;
+    const int64_t pitch = row_step * g.out.scalar_pitch, step = g.in.scalar_pitch;
     const int32_t *offset = g.in.rows, *const end = offset + g.in.row_count;
     do {
       V values[kVectors];

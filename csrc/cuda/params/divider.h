@@ -16,7 +16,7 @@ struct Divider {
 
   Divider() = default;
   explicit constexpr Divider(int divisor)
-      : value(divisor), shift(std::bit_width(static_cast<unsigned>(divisor - 1))) {
+      : value(divisor), shift(32 - std::countl_zero(static_cast<uint32_t>(divisor - 1))) {
     multiplier = static_cast<uint32_t>(ceil_div<int64_t>(int64_t{1} << (31 + shift), divisor));
   }
 

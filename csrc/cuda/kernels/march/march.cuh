@@ -69,6 +69,7 @@ DWCONV3D_INLINE void march_item(const MarchParams& p, const Buffers& buffers, co
 
   // Starts the copies into an input stage for one tick, and empties the result stage of another.
   const auto copy = [&](const Tick& in, int input, const Tick& out, int output, auto drains) {
+    using Drains = decltype(drains);
     const Transfer source{(in.flags & kActiveTaps) != 0, in.source,
                           input + shift_of(in.flags, kSourceShift)};
     const Transfer partner{(in.flags & kHasPartner) != 0, in.partner,
@@ -76,12 +77,14 @@ DWCONV3D_INLINE void march_item(const MarchParams& p, const Buffers& buffers, co
     const Transfer result{(out.flags & kHasResult) != 0, out.result,
                           output + shift_of(out.flags, kResultShift)};
     const auto in_steps = [&](auto source_steps, auto result_steps) {
-      fetch_tile<T, source_steps, kSourceChunk>(p.source, source_route, buffers.source, source);
-      if constexpr (kSums)
-        fetch_tile<T, result_steps>(p.result, result_route, buffers.partner, partner);
+      constexpr int kSource = decltype(source_steps)::value;
+      [[maybe_unused]] constexpr int kOthers = decltype(result_steps)::value;
+      fetch_tile<T, kSource, kSourceChunk>(p.source, source_route, buffers.source, source);
+      if constexpr (kSums) fetch_tile<T, kOthers>(p.result, result_route, buffers.partner, partner);
       commit_copies();
-      if constexpr (drains)
-        drain_tile<T, result_steps>(p.result, result_route, buffers.result, result);
+      if constexpr (Drains::value) {
+        drain_tile<T, kOthers>(p.result, result_route, buffers.result, result);
+      }
     };
     if (p.unrolled_copies) [[likely]] {
       in_steps(std::integral_constant<int, kSourceSteps>{},
@@ -89,7 +92,8 @@ DWCONV3D_INLINE void march_item(const MarchParams& p, const Buffers& buffers, co
     } else {
       in_steps(std::integral_constant<int, kLoop>{}, std::integral_constant<int, kLoop>{});
     }
-    if constexpr (drains && !kTensor) drain_ends<T>(p.result, result_route, buffers.result, result);
+    if constexpr (Drains::value && !kTensor)
+      drain_ends<T>(p.result, result_route, buffers.result, result);
   };
 
   // Prologue: fill the pipeline, and set the workers up while those copies are in flight.

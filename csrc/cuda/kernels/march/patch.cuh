@@ -48,8 +48,8 @@ struct Patch {
  private:
   // The half of a word in which a column arrives. A lone element comes in the low one.
   DWCONV3D_INLINE static constexpr int half_of(int j) {
-    return kBytesOf<T> == 2 && kVector > 1 && !(j == 0 && kHalo % kVector == 1) ? (j + kHalo) % 2
-                                                                                : 0;
+    return kBytesOf<T> == 2 && kVector > 1 && (j != 0 || kHalo % kVector != 1) ? (j + kHalo) % 2
+                                                                               : 0;
   }
 
   // The first column with the same mask: a vector is inside or outside as a whole.

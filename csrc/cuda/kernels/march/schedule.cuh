@@ -103,10 +103,12 @@ DWCONV3D_INLINE void build_ticks(const MarchParams& p, const Assignment& job, co
     }
 
     // The planes that enter and leave.
-    if (kSums && (tick.partner = entering(time)) >= 0) {
+    if (kSums) tick.partner = entering(time);
+    if (kSums && tick.partner >= 0) {
       tick.flags |= kHasPartner | shift(p.result, corners.partner, tick.partner) << kPartnerShift;
     }
-    if (kResult && drains && (tick.result = entering(time - exit)) >= 0) {
+    if (kResult && drains) tick.result = entering(time - exit);
+    if (kResult && drains && tick.result >= 0) {
       tick.flags |= kHasResult | shift(p.result, corners.result, tick.result) << kResultShift;
     }
     tick.write(p.ticks + (time - first_time) * kTickBytes);
