@@ -7,6 +7,7 @@ import torch
 
 from tests.cuda.layers import GENERAL, MARCH, OTHERS, TENSOR, TUNED_DTYPES
 from tests.cuda.plans import check_every_plan, emulated_plans, real_plans
+from tests.support.calls import ALL
 from tests.support.cases import DTYPES, MASKS, each_case, each_dtype, each_layout
 from tools.emulator import library
 from tools.layers import make_layer
@@ -99,10 +100,22 @@ def test_every_plan_of_random_layers_is_exact(seeds):
 
 
 @each_layout
-@pytest.mark.parametrize("shape", [(1, 64, 9, 17, 17), (1, 64, 33, 9, 9)])
-def test_a_block_with_several_items(shape, channels_last):
-    layer = make_layer(shape, 3, padding=8, dilation=8)
-    check_every_plan(emulated_plans(library.H100), "cpu", layer, torch.float32, channels_last)
+@pytest.mark.parametrize(
+    "layer",
+    [
+        make_layer((1, 16, 9, 9, 9), 3, padding=3, dilation=3),
+        make_layer((1, 8, 3, 5, 5), 3, padding=2, dilation=2),
+        make_layer((1, 4, 6, 20, 20), 5, padding=4, dilation=2),
+    ],
+    ids=lambda layer: layer.spec,
+)
+def test_a_block_with_several_items(layer, channels_last):
+    """Lattices of unequal size follow each other in one block, which keeps its sums and stages."""
+    gpu = library.Gpu(sms=1)
+    plans = library.plans(library.call_fields(layer, torch.float32, channels_last, ALL), gpu)
+    launches = [launch for plan in plans for launch in plan.launches]
+    assert max(launch.figures.get("items_of_a_block", 1) for launch in launches) > 1
+    check_every_plan(emulated_plans(gpu), "cpu", layer, torch.float32, channels_last)
 
 
 @each_layout

@@ -201,11 +201,9 @@ def check_stock_dtensor_is_wrong_for_other_layers():
 
 @on_two_and_four
 def test_dtensor(tmp_path, size):
-    checks = [
-        check_the_dtensor_recipe,
-        check_dtensor_layers_that_need_no_halo,
-        check_stock_dtensor_is_wrong_for_other_layers,
-    ]
+    checks = [check_the_dtensor_recipe, check_dtensor_layers_that_need_no_halo]
+    if torch.__version__ >= "2.14":  # The release that the manual's warning is about.
+        checks.append(check_stock_dtensor_is_wrong_for_other_layers)
     run_on_ranks(size, tmp_path, checks)
 
 

@@ -14,6 +14,7 @@ void add_family(const Launch& launch, const MarchParams& p, LaunchDescription& o
                        p.h.workers.value * spec.h.tile, "x", p.w.workers.value * spec.w.tile,
                        ", copies ", p.source.chunk_bytes, "/", p.result.chunk_bytes, " B",
                        p.lookahead > 1 ? concat(" ", p.lookahead, " ahead") : "");
+  out.figures["items_of_a_block"] = ceil_div(p.items, p.slots);
   out.figures["narrowest_copy"] = std::min(p.source.chunk_bytes, p.result.chunk_bytes);
 }
 
