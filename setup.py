@@ -1,6 +1,7 @@
 """Builds dwconv3d._cpu, and dwconv3d._cuda whenever nvcc and a CUDA torch are present.
 
-They are two modules because the CUDA one links libtorch_cuda, which a CPU-only torch lacks.
+They are two modules because the CUDA one links libtorch_cuda, which a CPU-only torch lacks. A third
+is a shortcut for `enable` that serves this release of torch alone, and may fail to build.
 """
 
 import os
@@ -18,7 +19,8 @@ from setuptools import Extension, setup
 from torch.utils import cpp_extension
 
 ROOT = Path(__file__).resolve().parent
-CUDA_MODULE = "dwconv3d._cuda"
+SOURCES = runpy.run_path(str(ROOT / "dwconv3d/_sources.py"))
+CPU_MODULE, CUDA_MODULE = "dwconv3d._cpu", "dwconv3d._cuda"
 DEFAULT_ARCHITECTURES = "8.0;9.0+PTX"  # The PTX lets the driver compile it for any newer GPU.
 OLDEST_TOOLKIT = 12  # for C++20
 VISIBLE = "the visible GPUs"
@@ -190,9 +192,22 @@ def cuda_extension(toolkit: Toolkit) -> Extension:
     return module
 
 
+def bypass_extension() -> Extension:
+    return Extension(
+        f"dwconv3d.{SOURCES['bypass_name'](torch.__version__)}",
+        ["csrc/binding/bypass_module.cpp"],
+        include_dirs=cpp_extension.include_paths(),
+        library_dirs=cpp_extension.library_paths(),
+        libraries=["torch_cpu", "c10"],
+        extra_compile_args={"cxx": ["-std=c++20", "-O2", "-DNDEBUG", *HOST_FLAGS]},
+        language="c++",
+        optional=True,
+    )
+
+
 def write_digest(path: Path) -> str:
     """A source file by which the package knows whether a binary is its own."""
-    digest = runpy.run_path(str(ROOT / "dwconv3d/_sources.py"))["digest"](ROOT / "csrc")
+    digest = SOURCES["digest"](ROOT / "csrc")
     text = f'extern "C" const char* dwconv3d_source_digest() {{ return "{digest}"; }}\n'
     if not path.exists() or path.read_text() != text:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -227,9 +242,13 @@ class Build(cpp_extension.BuildExtension):
         self.build_temp = os.path.join(shared, ext.name)
         sources = ext.sources
         try:
-            if ext.name != CUDA_MODULE:
+            if ext.name == CPU_MODULE:
                 ext.sources = [*sources, write_digest(Path(shared, "digest.cpp"))]
             super().build_extension(ext)
+        except RuntimeError:  # How ninja's failures arrive.
+            if not ext.optional:
+                raise
+            say(f"leaving out {ext.name}, a shortcut that does not compile with this torch")
         finally:
             self.build_temp, ext.sources = shared, sources
 
@@ -238,4 +257,5 @@ if __name__ == "__main__":
     # Finds the ninja of an environment that is not activated.
     os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
     # No spelling of the licence in pyproject.toml suits setuptools both before and after 77.
-    setup(license="MIT", ext_modules=[extension("cpu")], cmdclass={"build_ext": Build})
+    modules = [extension("cpu"), bypass_extension()]
+    setup(license="MIT", ext_modules=modules, cmdclass={"build_ext": Build})

@@ -72,7 +72,15 @@ def _load_cuda() -> tuple[ModuleType | None, str]:
     return None, f"{cause}; {fix}"
 
 
+def _load_bypass() -> ModuleType | None:
+    try:
+        return importlib.import_module(f".{_sources.bypass_name(torch.__version__)}", __package__)
+    except ImportError:
+        return None
+
+
 cpu = _load_cpu()
+bypass = _load_bypass()
 cuda, cuda_absence = _load_cuda()
 
 

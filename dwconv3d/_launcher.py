@@ -30,8 +30,8 @@ def _count_in(folder: str) -> None:
             file.truncate(16)
             counts: Any = memoryview(mmap.mmap(file.fileno(), 16)).cast("q")
     except OSError:  # The first process has ended, and nobody will ask.
-        counts = [0, 0]
-    _routing.counts = counts
+        return
+    _routing.count_in(counts)
 
 
 def _print_counts(folder: str, owner: int) -> None:

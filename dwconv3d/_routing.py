@@ -2,14 +2,16 @@
 
 They replace the CPU and CUDA kernels of `aten::_convolution`, in which every forward call ends, and
 of `aten::convolution_backward`. Autograd, autocast, tracers and tensor subclasses all lie above
-that, so they see stock PyTorch.
+that, so they see stock PyTorch. Where it is built, a bypass in C++ keeps most other convolutions out
+of Python.
 """
 
 import threading
 import warnings
+from array import array
 from collections import deque
 from collections.abc import Callable, MutableSequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -22,12 +24,23 @@ from ._geometry import dense_strides
 from ._ops import Gradients
 
 TAKEN, LEFT = 0, 1
-counts: MutableSequence[int] = [0, 0]  # of passes, forward or backward
+counts: MutableSequence[int]  # of passes, forward or backward
 
 _lock = threading.Lock()
-_library: torch.library.Library | None = None
+_registrations: ExitStack | None = None
 # A thread may be inside a kernel when another removes it, so the last few are kept alive.
 _installed: deque[object] = deque(maxlen=256)
+
+
+def count_in(buffer: MutableSequence[int]) -> None:
+    """`buffer` holds two 64-bit integers."""
+    global counts
+    counts = buffer
+    if _backends.bypass is not None:
+        _backends.bypass.count_in(buffer, LEFT)
+
+
+count_in(array("q", [0, 0]))
 
 
 def _takes(call: Call) -> bool:
@@ -79,38 +92,48 @@ def _kernel(
     return kernel
 
 
-def _install() -> torch.library.Library:
-    _internals.require_routing()
+def _override(operator: Any, key: str, kernel: Callable[..., Any], undo: ExitStack) -> None:
+    bypass = _backends.bypass and _backends.bypass.Bypass(operator.name(), key)
     library = torch.library.Library("aten", "IMPL")
-    for operator, ours, stride_at in (
-        (_internals.stock_forward.default, _forward, 3),
-        (torch.ops.aten.convolution_backward.default, _backward, 4),
-    ):
-        for key in ("CPU", "CUDA"):
-            kernel = _kernel(ours, _internals.current_kernel(operator, key), stride_at)
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                library.impl(operator, kernel, key, allow_override=True)
-            _installed.append(torch.library.get_kernel(operator, key))
-    return library
+    undo.callback(_internals.remove_kernels, library)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        library.impl(operator, kernel, key, allow_override=True)
+    if bypass is not None:
+        bypass.open()
+        undo.callback(bypass.close)
+    _installed.append(torch.library.get_kernel(operator, key))
+
+
+def _install() -> ExitStack:
+    _internals.require_routing()
+    with ExitStack() as undo:
+        for operator, ours, stride_at in (
+            (_internals.stock_forward.default, _forward, 3),
+            (torch.ops.aten.convolution_backward.default, _backward, 4),
+        ):
+            for key in ("CPU", "CUDA"):
+                stock = _internals.current_kernel(operator, key)
+                _override(operator, key, _kernel(ours, stock, stride_at), undo)
+        return undo.pop_all()
 
 
 def is_enabled() -> bool:
-    return _library is not None
+    return _registrations is not None
 
 
 class Switch(AbstractContextManager[None]):
     """Turns routing on or off at once. As a context, it restores what was before."""
 
     def __init__(self, on: bool) -> None:
-        global _library
+        global _registrations
         with _lock:
             self._before = is_enabled()
-            if on and _library is None:
-                _library = _install()
-            elif not on and _library is not None:
-                _internals.remove_kernels(_library)
-                _library = None
+            if on and _registrations is None:
+                _registrations = _install()
+            elif not on and _registrations is not None:
+                _registrations.close()
+                _registrations = None
 
     def __enter__(self) -> None:
         return None

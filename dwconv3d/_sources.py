@@ -1,6 +1,7 @@
-"""Tells which C++ sources a compiled module came from. setup.py runs this file without torch."""
+"""Tells what a compiled module was built from. setup.py runs this file without torch."""
 
 import hashlib
+import re
 from pathlib import Path
 
 
@@ -9,3 +10,8 @@ def digest(folder: Path) -> str:
         path for path in folder.rglob("*") if path.suffix in (".h", ".cpp", ".cuh", ".cu")
     )
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+def bypass_name(torch_version: str) -> str:
+    """Of the one module that another release of torch must not load."""
+    return "_bypass_" + re.sub(r"\W", "_", torch_version)

@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import dwconv3d
-from dwconv3d import _routing
+from dwconv3d import _backends, _routing
 from tests.api.twins import operator_names, run_python, small_model, step, volume
 from tests.support.cases import DTYPES
 
@@ -39,6 +39,22 @@ def is_routed():
     before = _routing.counts[_routing.TAKEN]
     small_model()(volume())
     return _routing.counts[_routing.TAKEN] > before
+
+
+@pytest.mark.parametrize("built", [True, False], ids=["bypass", "no-bypass"])
+def test_other_convolutions_are_counted_and_stay_out_of_python(monkeypatch, built):
+    assert _backends.bypass is not None
+    if not built:
+        monkeypatch.setattr(_backends, "bypass", None)
+    seen, recognise = [], _routing.stock_call
+    monkeypatch.setattr(_routing, "stock_call", lambda *a: seen.append(a) or recognise(*a))
+    dense, x = nn.Conv3d(4, 4, 1), torch.randn(1, 4, 2, 2, 2, requires_grad=True)
+    left = _routing.counts[_routing.LEFT]
+    assert not routed(lambda: torch.autograd.grad(dense(x).sum(), [x, dense.weight]))
+    assert _routing.counts[_routing.LEFT] - left == 2
+    assert len(seen) == (0 if built else 2)
+    with dwconv3d.enable():
+        assert is_routed()
 
 
 def test_it_switches_nests_and_restores():

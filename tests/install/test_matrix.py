@@ -148,8 +148,10 @@ def test_importing_adds_little_to_importing_torch(with_torch, wheel):
 def test_the_modules_need_only_torchs_stable_libraries(wheel, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         modules = [archive.extract(n, tmp_path) for n in archive.namelist() if n.endswith(".so")]
-    assert len(modules) == 2
-    for module in modules:
+    bypass, *stable = sorted(modules)
+    assert "_bypass_" in bypass
+    assert len(stable) == 2
+    for module in stable:
         lines = shell("readelf", "--dynamic", "--sections", "--wide", module, cwd=tmp_path)
         assert ".debug_info" not in lines
         assert not any(name in lines for name in ("libc10", "libtorch_python", "libcudart"))
