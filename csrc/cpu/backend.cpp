@@ -18,10 +18,11 @@ using Mask = std::optional<GradientMask>;
 // Below this, planning the other family would cost more than it could gain.
 constexpr double kSmallCycles = 100000;
 
-// The gemm family's estimates are the more hopeful for single filters, and the tiled one's for
-// many.
+// The gemm family's estimates are the more hopeful for single filters, and where it takes one
+// channel at a time out of many interleaved ones.
 double gemm_handicap(const Problem& problem) {
-  return problem.multiplier >= 8 && !problem.transposed ? 0.8 : 1.2;
+  const bool interleaved = problem.layout == Layout::kNDHWC && problem.channels > 1;
+  return (problem.multiplier >= 8 && !problem.transposed ? 0.95 : 1.2) * (interleaved ? 1.5 : 1);
 }
 
 Problem simplified(Problem problem, const Mask& mask) {

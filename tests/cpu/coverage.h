@@ -64,9 +64,13 @@ class Coverage {
   }
 
   template <int kTable, int kStrip>
-  static void spy(const Sweep& sweep) {
-    for (const Run& run : sweep.runs) {
-      if (!sweep.planes.empty()) note({kSweep, kTable, kStrip, run.taps});
+  static void spy(Sweep& sweep) {
+    for (const Strip& strip : sweep.strips) {
+      if (strip.cross_taps->begin == strip.cross_taps->end) continue;
+      const Run* run = strip.runs;
+      do {
+        note({kSweep, kTable, kStrip, run->taps});
+      } while (!run++->ends_list);
     }
     sweeps(*real, kTable).by_count[kStrip](sweep);
   }

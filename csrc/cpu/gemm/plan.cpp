@@ -13,10 +13,11 @@ namespace {
 
 constexpr int64_t kTileCells = 1 << 15;     // of a window, and of a tile of either other tensor
 constexpr int64_t kCachedBytes = 12 << 10;  // that stay in the first-level cache beside a window
-constexpr int64_t kMaxVectors = 512;        // of a tile: the terms of a lane's dot product
-constexpr int64_t kSlack = 16;              // cells after a buffer, for its last vector
-constexpr double kMaxTasks = 32;            // worth cutting a result for
-constexpr double kRoundCycles = 500;        // to set up one product of tiles
+constexpr int64_t kAdjacentBytes = 256;  // of one position, that a channels-last store should fill
+constexpr int64_t kMaxVectors = 512;     // of a tile: the terms of a lane's dot product
+constexpr int64_t kSlack = 16;           // cells after a buffer, for its last vector
+constexpr double kMaxTasks = 32;         // worth cutting a result for
+constexpr double kRoundCycles = 500;     // to set up one product of tiles
 
 double real(int64_t count) { return static_cast<double>(count); }
 
@@ -238,7 +239,8 @@ Plan make_plan(const Problem& problem, Product product, const Kernels& kernels,
   if (plan.result == kByColumn && plan.ranges[kByRow].tiles().count() == 1) {
     // One window serves all the filters, so they can go a few at a time.
     const int64_t bytes = volume(plan.ranges[kByColumn].tile) * plan.cell_bytes();
-    plan.filter_tile = std::min(plan.filter_tile, round_up<int64_t>(kCachedBytes / bytes + 1, 4));
+    const int64_t unit = problem.layout == Layout::kNDHWC ? kAdjacentBytes / plan.cell_bytes() : 4;
+    plan.filter_tile = std::min(plan.filter_tile, round_up(kCachedBytes / bytes + 1, unit));
   }
   if (plan.result != kFine) {
     const int64_t terms = plan.ranges[plan.result == kByRow ? kByColumn : kByRow].tiles().count();

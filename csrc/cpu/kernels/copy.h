@@ -24,6 +24,8 @@ class BoxCopier {
         // Position by position, since each may lie in a page of its own.
         int64_t done = 0;
         for (; done + L <= inner.count; done += L) {
+          if (done + 3 * L <= inner.count)
+            prefetch(plane + (done + 2 * L) * inner.stride, inner.stride, middle.count);
           transposed(plane + done * inner.stride, cells + done, inner.stride, middle);
         }
         for (; done < inner.count; ++done) row(plane + done * inner.stride, cells + done, middle);
@@ -39,6 +41,15 @@ class BoxCopier {
   using Real = Sum<T>;
   using V = Vector<S, T>;
   static constexpr int L = kLanesOf<S, T>;
+
+  // Both ends of L rows, since the processor finds no stream in so short ones.
+  DWCONV3D_INLINE static void prefetch(const T* data, int64_t stride, int64_t length) {
+    DWCONV3D_UNROLL
+    for (int k = 0; k < L; ++k) {
+      __builtin_prefetch(data + k * stride);
+      __builtin_prefetch(data + k * stride + length - 1);
+    }
+  }
 
   DWCONV3D_INLINE static void put(T* to, V v) {
     store<S>(to, kDirection == Direction::kAdd ? load<S>(to) + v : v);
@@ -95,22 +106,20 @@ class BoxCopier {
   // L rows of the tensor, `stride` apart, which are neighbours in scratch.
   DWCONV3D_INLINE static void transposed(T* data, Real* cells, int64_t stride, const Loop& loop) {
     int64_t i = 0;
-    if constexpr (sizeof(T) < 8) {
-      for (; i + L <= loop.count; i += L) {
-        V v[L];
-        DWCONV3D_UNROLL
-        for (int k = 0; k < L; ++k) {
-          v[k] = kDirection == Direction::kLoad ? load<S>(data + i + k * stride)
-                                                : load<S>(cells + (i + k) * loop.pitch);
-        }
-        transpose<S>(v);
-        DWCONV3D_UNROLL
-        for (int k = 0; k < L; ++k) {
-          if constexpr (kDirection == Direction::kLoad) {
-            store<S>(cells + (i + k) * loop.pitch, v[k]);
-          } else {
-            put(data + i + k * stride, v[k]);
-          }
+    for (; i + L <= loop.count; i += L) {
+      V v[L];
+      DWCONV3D_UNROLL
+      for (int k = 0; k < L; ++k) {
+        v[k] = kDirection == Direction::kLoad ? load<S>(data + i + k * stride)
+                                              : load<S>(cells + (i + k) * loop.pitch);
+      }
+      transpose<S>(v);
+      DWCONV3D_UNROLL
+      for (int k = 0; k < L; ++k) {
+        if constexpr (kDirection == Direction::kLoad) {
+          store<S>(cells + (i + k) * loop.pitch, v[k]);
+        } else {
+          put(data + i + k * stride, v[k]);
         }
       }
     }

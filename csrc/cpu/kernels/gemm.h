@@ -15,7 +15,9 @@ class Multiplier {
     // Short sums are mostly stores, and a load waits long for a store that it overlaps in part.
     // So they go along one row at a time, and the rows of a block lie far apart.
     if (g.in.row_count <= 2) {
-      for (int row = 0; row < g.out.row_count; ++row) multiply_rows<1, kWidth<1>>(g, row, 1, 0);
+      for (int row = 0; row < g.out.row_count; ++row) {
+        multiply_rows<1, kWidth<1>>(g, row, 1, add_dense_rows(g, row));
+      }
       return;
     }
     const int blocks = g.out.row_count / kMostRows, rest = blocks * kMostRows;
@@ -60,6 +62,24 @@ class Multiplier {
     return v[0];
   }
 
+  // One or two rows of `in`, if all whole vectors follow each other. Returns how many it took.
+  static int add_dense_rows(const Gemm& g, int row) {
+    const int count = g.whole_vectors, length = count * L;
+    if (count == 0 || g.in.vectors[count - 1] != length - L ||
+        g.out.vectors[count - 1] != length - L)
+      return 0;
+    Real* const out = static_cast<Real*>(g.out.data) + g.out.rows[row];
+    for (int i = 0; i < g.in.row_count; ++i) {
+      const Real* const in = static_cast<const Real*>(g.in.data) + g.in.rows[i];
+      const V scalar =
+          static_cast<const Real*>(g.scalars)[row * g.out.scalar_pitch + i * g.in.scalar_pitch] -
+          V{};
+      _Pragma("GCC unroll 4") for (int k = 0; k < length; k += L)
+          store<S>(out + k, S::fma(scalar, load<S>(in + k), load<S>(out + k)));
+    }
+    return count;
+  }
+
   // The `blocks` blocks from `row` on, for the vectors from `first` on.
   template <int kRows, int kVectors>
   [[gnu::noinline]] static void multiply_rows(const Gemm& g, int row, int blocks, int first) {
@@ -102,15 +122,23 @@ class Multiplier {
       scalars += step;
     } while (++offset != end);
 
-    DWCONV3D_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      Real* const column = static_cast<Real*>(g.out.data) + g.out.vectors[first + v];
-      const bool whole = first + v < g.whole_vectors;
+    if (first + kVectors > g.whole_vectors) {
       DWCONV3D_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        Real* const to = column + g.out.rows[row + r * row_step];
-        store<S>(to, load<S>(to) + (whole ? sums[r][v] : first_lanes(sums[r][v], g.partial_lanes)));
+      for (int v = 0; v < kVectors; ++v) {
+        const int lanes = first + v < g.whole_vectors ? L : g.partial_lanes;
+        DWCONV3D_UNROLL
+        for (int r = 0; r < kRows; ++r) sums[r][v] = first_lanes(sums[r][v], lanes);
       }
+    }
+    ptrdiff_t offsets[kVectors];
+    DWCONV3D_UNROLL
+    for (int v = 0; v < kVectors; ++v) offsets[v] = g.out.vectors[first + v];
+    DWCONV3D_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      Real* const to = static_cast<Real*>(g.out.data) + g.out.rows[row + r * row_step];
+      DWCONV3D_UNROLL
+      for (int v = 0; v < kVectors; ++v)
+        store<S>(to + offsets[v], load<S>(to + offsets[v]) + sums[r][v]);
     }
   }
 

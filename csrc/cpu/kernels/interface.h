@@ -29,72 +29,87 @@ struct Transfer {
   int64_t last_phases = 1;  // those that the last i has
   int64_t chunk_pitch = 0;
   int64_t phase_pitch = 0;
-  // If set, scratch skips `gap` floats after every `wrap` phases: the halo between two rows.
-  int64_t wrap = 0;
-  int64_t gap = 0;
+  // If set, it takes the place of `phase * phase_pitch`, to skip the halo between two rows.
+  const int32_t* phase_positions = nullptr;
 
   // The step, if it is one of those with shuffles of their own, or else 0 for transposes.
   int shuffled_step() const {
-    return step == phases && wrap == 0 && (step <= 4 || step == 8) ? static_cast<int>(step) : 0;
+    const bool has_shuffles = step == phases && (step <= 4 || step == 8);
+    return has_shuffles && phase_positions == nullptr ? static_cast<int>(step) : 0;
   }
 };
+
+// From here on, offsets and pitches count bytes.
 
 // Taps along one axis whose windows overlap, so that one loaded vector serves them all.
 struct Run {
   int64_t window;  // of the first tap, for a strip's first result
-  int32_t weight;  // of the first tap
+  int64_t weight;  // of the first tap
   uint8_t taps;
   // Whether the first and the last vector are padding, which an unpacked window does not hold.
   bool pads_first;
   bool pads_last;
+  bool ends_list = false;
 };
 
-// Evenly spaced results along one axis, and the taps that reach data from them.
+// A tap along the two axes across a strip.
+struct CrossTap {
+  int64_t window;
+  int64_t weight;
+};
+
+struct CrossTaps {
+  CrossTap* begin = nullptr;
+  CrossTap* end = nullptr;
+};
+
+// Evenly spaced vectors of results along the sliding axis. Their taps are every pair of a run and a
+// cross tap.
 struct Strip {
-  int64_t offset;    // of the first result, in a tensor
-  int32_t position;  // and in scratch
-  int32_t lanes;     // that exist in the tensor
-  int32_t count;
-  int32_t first_run;
-  int32_t last_run;
+  const Run* runs;  // not empty, unless the cross taps are
+  const CrossTaps* cross_taps;
+  int64_t window;
+  float* weights;
+  std::array<int64_t, 2> offsets;  // of the first result, in scratch and in a tensor
+  // If positive, so many of the last lanes lie outside the tensor. If negative, so many of the
+  // first are also in the vector before, which is how a row ends where there are no masks.
+  int32_t edge;
 };
 
 // Where a sweep finds a strip's inputs or leaves its results. That is the tensor itself if a vector
 // is contiguous there, and else scratch.
-template <typename Void>
+template <typename Byte>
 struct Port {
-  Void* data = nullptr;
-  ptrdiff_t stride = 0;  // from one result of the strip to the next
-  DType dtype = DType::kFloat32;
+  Byte* data = nullptr;
+  ptrdiff_t pitch = 0;  // from one result of the strip to the next
   bool in_tensor = false;
-  int32_t lanes = 0;          // that exist in the tensor
-  const void* end = nullptr;  // of the tensor
+  DType dtype = DType::kFloat32;
+  const char* end = nullptr;  // of the tensor
 };
 
-constexpr int kPrefetchBatch = 4;
+// Four addresses, which are only hints and may lie outside any tensor.
+struct Prefetch {
+  uintptr_t first;
+  uintptr_t step;
+};
 
-// One strip along the sliding axis, repeated for each line along the other axis of a plane. The
-// taps of a result are the product of three lists: the strip's runs, the planes and the line's
-// runs.
+// Strips of one length, in one plane of results.
 struct Sweep {
-  const void* window = nullptr;  // packed, or else the source tensor
+  const char* window = nullptr;  // packed, or else the source tensor
   ptrdiff_t window_pitch = 0;    // from one result of the strip to the next
-  float* weights = nullptr;
-  ptrdiff_t weight_pitch = 0;   // from one tap of a run to the next
-  ptrdiff_t gradients = 0;      // from a weight to the partial sum of its gradient
-  const float* bias = nullptr;  // may be null
-  Port<const void> inputs;      // x at the results' positions, for the weight gradient
-  Port<const void> earlier;     // sums over other planes, in scratch; may be null
-  Port<void> results;
+  ptrdiff_t weight_pitch = 0;    // from one tap of a run to the next
+  ptrdiff_t gradients = 0;       // from a weight to the partial sum of its gradient
+  ptrdiff_t bias = 0;            // from a strip's weights; 0 for none
+  Port<const char> inputs;       // x at the results' positions, for the weight gradient
+  Port<const char> earlier;      // sums over other planes, in scratch; may be null
+  Port<char> results;
 
-  std::span<const Run> runs;
-  std::span<const Run> planes;
-  std::span<const Strip> lines;
-  const Run* line_runs = nullptr;
+  std::span<const Strip> strips;
 
-  // Both counts are multiples of kPrefetchBatch.
-  std::span<const uintptr_t> prefetches;
-  size_t prefetches_per_line = 0;
+  // A sweep uses up a few before each strip.
+  const Prefetch* prefetches = nullptr;
+  const Prefetch* prefetches_end = nullptr;
+  ptrdiff_t prefetches_per_strip = 0;
 };
 
 // What a sweep computes: y or dx, the weight gradient, or both from one pass over the window.
@@ -105,7 +120,7 @@ constexpr int kMaxStrip = 16;
 struct Sweeps {
   int longest_strip = 0;
   int longest_run = 0;
-  std::array<void (*)(const Sweep&), kMaxStrip + 1> by_count{};
+  std::array<void (*)(Sweep&), kMaxStrip + 1> by_count{};
 };
 
 struct Mover {

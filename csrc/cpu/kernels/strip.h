@@ -2,74 +2,70 @@
 #pragma once
 
 #include "cpu/kernels/interface.h"
+#include "cpu/kernels/strided.h"
 #include "cpu/simd/memory.h"
 
 namespace dwconv3d::cpu {
 
-// The addresses of elements 0, 1, ... in turn. Left alone, a compiler would either keep every
-// multiple of the stride on the stack, or spend an addition on each element.
-template <typename S, typename T>
-class Strided {
- public:
-  DWCONV3D_INLINE Strided(T* base, ptrdiff_t stride) : base_(base), stride_(stride) {}
-
-  DWCONV3D_INLINE T* at(int i) {
-    if (i > 0 && i % 2 == 0) {
-      ptrdiff_t twice = 2 * stride_ * ptrdiff_t{sizeof(T)};
-      asm("" : "+r"(twice));
-      base_ = reinterpret_cast<T*>(reinterpret_cast<Byte*>(base_) + twice);
-      asm("" : "+r"(base_));
-    }
-    return base_ + i % 2 * stride_;
-  }
-
- private:
-  using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
-  T* base_;
-  ptrdiff_t stride_;
-};
+template <typename T, typename Byte>
+using ElementOf = std::conditional_t<std::is_const_v<Byte>, const T, T>;
 
 // Without masks a partial vector takes much code, so all strips share this one loop.
-template <typename S, typename T>
-[[gnu::noinline]] void move_partial_strip(T* data, ptrdiff_t stride, int lanes,
-                                          const std::remove_const_t<T>* end,
+template <typename S, typename T, typename Byte>
+[[gnu::noinline]] void move_partial_strip(Byte* data, const Port<Byte>& port, int lanes,
                                           typename S::Floats* strip, int count) {
-  for (int i = 0; i < count; ++i) move<S, false>(data + i * stride, lanes, end, strip[i]);
-}
-
-template <typename S, typename T, typename Void, int R>
-DWCONV3D_INLINE void move_strip_of(const Port<Void>& port, const Strip& line,
-                                   typename S::Floats (&strip)[R]) {
-  using Element = std::conditional_t<std::is_const_v<Void>, const T, T>;
-  Element* const data =
-      static_cast<Element*>(port.data) + (port.in_tensor ? line.offset : line.position);
-  const auto* const end = static_cast<const T*>(port.end);
-  const int lanes = port.in_tensor ? std::min(port.lanes, line.lanes) : S::kLanes;
-  if (S::kHasMasks || lanes == S::kLanes) {
-    Strided<S, Element> elements(data, port.stride);
-    DWCONV3D_UNROLL
-    for (int i = 0; i < R; ++i) move<S, !S::kHasMasks>(elements.at(i), lanes, end, strip[i]);
-  } else {
-    // A copy, because a strip whose address is taken would leave its registers for good.
-    typename S::Floats copy[R];
-    DWCONV3D_UNROLL
-    for (int i = 0; i < R; ++i) copy[i] = strip[i];
-    move_partial_strip<S>(data, port.stride, lanes, end, copy, R);
-    DWCONV3D_UNROLL
-    for (int i = 0; i < R; ++i) strip[i] = copy[i];
+  const auto* const end = reinterpret_cast<const T*>(port.end);
+  const ptrdiff_t pitch = port.pitch;
+  const auto at = [=](int i) { return reinterpret_cast<ElementOf<T, Byte>*>(data + i * pitch); };
+  int i = 0;
+  if constexpr (!std::is_const_v<Byte>) {
+    // Where the vectors follow each other, a store may overshoot into the later ones.
+    const bool is_dense = pitch == lanes * ptrdiff_t{sizeof(T)};
+    for (; is_dense && (count - i) * lanes >= S::kLanes; ++i) store<S>(at(i), strip[i]);
   }
+  for (; i < count; ++i) move<S, false>(at(i), lanes, end, strip[i]);
 }
 
-// Loads from a port of const void, stores to one of void.
-template <typename S, typename Void, int R>
-DWCONV3D_INLINE void move_strip(const Port<Void>& port, const Strip& line,
+template <typename S, typename T, typename Byte, int R>
+DWCONV3D_INLINE void move_strip_of(Byte* data, const Port<Byte>& port, int lanes,
+                                   typename S::Floats (&strip)[R]) {
+  Pitch pitch{port.pitch};
+  Strided<S, ElementOf<T, Byte>> elements(data, pitch);
+  DWCONV3D_UNROLL
+  for (int i = 0; i < R; ++i) move<S, !S::kHasMasks>(elements.at(i), lanes, nullptr, strip[i]);
+}
+
+// Loads from a port of const char, stores to one of char. Void stands for the port's own type.
+template <typename S, typename T = void, typename Byte, int R>
+DWCONV3D_INLINE void move_strip(const Port<Byte>& port, const Strip& place,
                                 typename S::Floats (&strip)[R]) {
-  if (port.dtype == DType::kFloat32) {
-    move_strip_of<S, float>(port, line, strip);
+  Byte* const data = port.data + place.offsets[port.in_tensor];
+  if constexpr (!S::kHasMasks) {
+    if (place.edge > 0) [[unlikely]] {
+      // A copy, because a strip whose address is taken would leave its registers for good.
+      typename S::Floats copy[R];
+      DWCONV3D_UNROLL
+      for (int i = 0; i < R && !std::is_const_v<Byte>; ++i) copy[i] = strip[i];
+      (port.dtype == DType::kFloat32 ? move_partial_strip<S, float, Byte>
+       : port.dtype == DType::kBFloat16
+           ? move_partial_strip<S, BFloat16, Byte>
+           : move_partial_strip<S, Half, Byte>)(data, port,
+                                                S::kLanes - (port.in_tensor ? place.edge : 0), copy,
+                                                R);
+      DWCONV3D_UNROLL
+      for (int i = 0; i < R && std::is_const_v<Byte>; ++i) strip[i] = copy[i];
+      return;
+    }
+  }
+  const int lanes = S::kLanes - (port.in_tensor ? place.edge : 0);
+  if constexpr (!std::is_void_v<T>) {
+    move_strip_of<S, T>(data, port, lanes, strip);
+  } else if (port.dtype == DType::kFloat32) {
+    move_strip_of<S, float>(data, port, lanes, strip);
   } else if (port.dtype == DType::kBFloat16) {
-    move_strip_of<S, BFloat16>(port, line, strip);
+    move_strip_of<S, BFloat16>(data, port, lanes, strip);
   } else {
-    move_strip_of<S, Half>(port, line, strip);
+    move_strip_of<S, Half>(data, port, lanes, strip);
   }
 }
 

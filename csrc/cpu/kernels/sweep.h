@@ -12,47 +12,25 @@ namespace dwconv3d::cpu {
 // The window is float32 scratch with its padding. Any other Source is a tensor's element type.
 struct Packed {};
 
-// A strip needs R sums, K weights and a window vector; with gradients, R inputs and K more sums.
-// Unpacked sweeps are for small kernels.
-template <typename S, Products kProducts, typename Source>
-constexpr int kLongestRun =
-    std::is_same_v<Source, Packed> && (S::kRegisters >= 32 || kProducts == Products::kResults) ? 5
-                                                                                               : 3;
+// A strip needs R sums, K weights and a window vector; with gradients, R inputs and K more sums,
+// and where registers are few the weights stay in memory. Unpacked sweeps are for small kernels.
+template <typename Source>
+constexpr int kLongestRun = std::is_same_v<Source, Packed> ? 5 : 3;
 
 template <typename S, Products kProducts>
 constexpr int kLongestStrip =
     kProducts == Products::kResults ? (S::kRegisters >= 32 ? kMaxStrip : 10)
-                                    : (S::kRegisters >= 32 ? 10 : 4);
+                                    : (S::kRegisters >= 32 ? 10 : 5);
 
 template <typename S, Products kProducts, typename Source, int R>
 class Sweeper {
  public:
-  static void run(const Sweep& s) {
-    const uintptr_t* prefetches = s.prefetches.data();
-    for (const Strip& line : s.lines) {
-      prefetch(s, prefetches);
-      const Floats start = s.bias != nullptr ? load<S>(s.bias) : Floats{};
-      Floats sums[R];
-      DWCONV3D_UNROLL
-      for (int i = 0; i < R; ++i) sums[i] = start;
-
-      if (!s.runs.empty() && !s.planes.empty() && line.first_run != line.last_run) {
-        Floats inputs[R] = {};
-        if constexpr (kGradients) move_strip<S>(s.inputs, line, inputs);
-        for (const Run& run : s.runs)
-          add_run<kLongestRun<S, kProducts, Source>>(s, line, run, inputs, sums);
-      }
-      if constexpr (!kPacked) {
-        move_strip_of<S, Source>(s.results, line, sums);
-      } else if constexpr (kResults) {
-        if (s.earlier.data != nullptr) {
-          Strided<S, const float> earlier(static_cast<const float*>(s.earlier.data) + line.position,
-                                          s.earlier.stride);
-          DWCONV3D_UNROLL
-          for (int i = 0; i < R; ++i) sums[i] += load<S>(earlier.at(i));
-        }
-        move_strip<S>(s.results, line, sums);
-      }
+  static void run(Sweep& s) {
+    for (const Strip& strip : s.strips) {
+      // What a compiler would hoist out of this loop ends up on the stack, at a higher cost.
+      asm volatile("" ::: "memory");
+      prefetch(s);
+      compute(s, strip);
     }
   }
 
@@ -63,75 +41,120 @@ class Sweeper {
   static constexpr bool kResults = kProducts != Products::kGradients;
   static constexpr bool kGradients = kProducts != Products::kResults;
 
-  DWCONV3D_INLINE static void prefetch(const Sweep& s, const uintptr_t*& next) {
-    const size_t left = s.prefetches.data() + s.prefetches.size() - next;
-    const uintptr_t* const end = next + std::min(left, s.prefetches_per_line);
-    for (; next != end; next += kPrefetchBatch) {
+  DWCONV3D_INLINE static void prefetch(Sweep& s) {
+    const Prefetch* next = s.prefetches;
+    if (next >= s.prefetches_end) return;
+    s.prefetches += s.prefetches_per_strip;
+    do {
+      Pitch step{static_cast<ptrdiff_t>(next->step)};
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      Strided<S, const char> lines(reinterpret_cast<const char*>(next->first), step);
       DWCONV3D_UNROLL
-      for (int i = 0; i < kPrefetchBatch; ++i) {
-        // NOLINTNEXTLINE(performance-no-int-to-ptr)
-        __builtin_prefetch(reinterpret_cast<const void*>(next[i]));
-      }
-    }
+      for (int i = 0; i < 4; ++i) __builtin_prefetch(lines.at(i));
+    } while (++next != s.prefetches);
   }
 
-  // The vectors of one run, in turn.
-  struct Window {
-    Strided<S, const Element> vectors;
-    Run run;
-    int lanes;
+  DWCONV3D_INLINE static void compute(const Sweep& s, const Strip& strip) {
+    const auto* const bias = reinterpret_cast<const float*>(bytes(strip.weights) + s.bias);
+    const Floats start = !kGradients && s.bias != 0 ? load<S>(bias) : Floats{};
+    Floats sums[R];
+    DWCONV3D_UNROLL
+    for (int i = 0; i < R; ++i) sums[i] = start;
 
-    DWCONV3D_INLINE Floats at(int j, int count) {
-      static constexpr Element kZeros[S::kLanes] = {};
-      const Element* from = vectors.at(j);
-      if constexpr (kPacked) return keep<S>(load<S>(from));
-      if ((j == 0 && run.pads_first) || (j + 1 == count && run.pads_last)) from = kZeros;
-      return keep<S>(S::kHasMasks ? load_first<S>(from, lanes, from) : load<S>(from));
-    }
-  };
-
-  // The caller has checked that neither list is empty.
-  template <int K>
-  DWCONV3D_INLINE static void add_run(const Sweep& s, const Strip& line, const Run& run,
-                                      const Floats (&inputs)[R], Floats (&sums)[R]) {
-    if constexpr (K > 1) {
-      if (run.taps < K) return add_run<K - 1>(s, line, run, inputs, sums);
-    }
-    const Run* const first = s.line_runs + line.first_run;
-    const Run* const last = s.line_runs + line.last_run;
-    const ptrdiff_t window_pitch = s.window_pitch, weight_pitch = s.weight_pitch;
-    const ptrdiff_t gradients = s.gradients;
-    const int lanes = std::min(s.results.lanes, line.lanes);
-    for (const Run& plane : s.planes) {
-      const Element* const window =
-          static_cast<const Element*>(s.window) + run.window + plane.window;
-      float* const weights = s.weights + run.weight + plane.weight;
-      const Run* tap = first;
+    if (strip.cross_taps->begin != strip.cross_taps->end) {
+      Floats inputs[R] = {};
+      if constexpr (kGradients) load_inputs(s.inputs, strip, inputs);
+      const Run* run = strip.runs;
       do {
-        multiply<K>({{window + tap->window, window_pitch}, run, lanes},
-                    {weights + tap->weight, weight_pitch},
-                    {weights + tap->weight + gradients, weight_pitch}, inputs, sums);
-      } while (++tap != last);
+        add_run<1>(s, strip, *run, inputs, sums);
+      } while (!run++->ends_list);
+    }
+    if constexpr (!kPacked) {
+      move_strip<S, Source>(s.results, strip, sums);
+    } else if constexpr (kResults) {
+      if (s.earlier.data != nullptr) [[unlikely]] {
+        Pitch pitch{s.earlier.pitch};
+        Strided<S, const float> earlier(s.earlier.data + strip.offsets[0], pitch);
+        DWCONV3D_UNROLL
+        for (int i = 0; i < R; ++i) sums[i] += load<S>(earlier.at(i));
+      }
+      move_strip<S>(s.results, strip, sums);
     }
   }
 
+  DWCONV3D_INLINE static char* bytes(float* weights) { return reinterpret_cast<char*>(weights); }
+
+  // Lanes that the vector before has too must not count twice.
+  DWCONV3D_INLINE static void load_inputs(const Port<const char>& port, const Strip& strip,
+                                          Floats (&inputs)[R]) {
+    move_strip<S>(port, strip, inputs);
+    if constexpr (!S::kHasMasks) {
+      if (strip.edge >= 0) return;
+      const auto fresh = ~first_lanes<S>(-strip.edge);
+      DWCONV3D_UNROLL
+      for (int i = 0; i < R; ++i) inputs[i] = Floats(typename S::Words(inputs[i]) & fresh);
+    }
+  }
+
+  // Vector j of a run's `count`, from its address.
+  DWCONV3D_INLINE static Floats load_window(const Element* from, int j, int count, const Run& run,
+                                            int lanes) {
+    static constexpr Element kZeros[S::kLanes] = {};
+    if constexpr (kPacked) return load<S>(from);
+    if ((j == 0 && run.pads_first) || (j + 1 == count && run.pads_last)) from = kZeros;
+    return S::kHasMasks ? load_first<S>(from, lanes, from) : load<S>(from);
+  }
+
   template <int K>
-  DWCONV3D_INLINE static void multiply(Window window, Strided<S, const float> filter,
-                                       Strided<S, float> partials, const Floats (&inputs)[R],
-                                       Floats (&sums)[R]) {
+  DWCONV3D_INLINE static void add_run(const Sweep& s, const Strip& strip, const Run& run,
+                                      const Floats (&inputs)[R], Floats (&sums)[R]) {
+    if constexpr (K < kLongestRun<Source>) {
+      if (run.taps > K) return add_run<K + 1>(s, strip, run, inputs, sums);
+    }
+    Pitch window_pitch{s.window_pitch}, weight_pitch{s.weight_pitch};
+    const int lanes = S::kLanes - strip.edge;
+    const char* window = s.window + strip.window + run.window;
+    char* weights = bytes(strip.weights) + run.weight;
+    const CrossTap *tap = strip.cross_taps->begin, *end = strip.cross_taps->end;
+    do {
+      // Else the sums above may be redone for each tap.
+      asm("" : "+r"(window), "+r"(weights), "+r"(end));
+      char* const filter = weights + tap->weight;
+      multiply<K>({window + tap->window, window_pitch}, run, lanes, {filter, weight_pitch},
+                  {filter + s.gradients, weight_pitch}, inputs, sums);
+    } while (++tap != end);
+  }
+
+  template <int K>
+  DWCONV3D_INLINE static void multiply(Strided<S, const Element> window, const Run& run, int lanes,
+                                       Strided<S, const float> filter, Strided<S, float> partials,
+                                       const Floats (&inputs)[R], Floats (&sums)[R]) {
+    constexpr int kVectors = R + K - 1;
+    constexpr bool kHoldsWeights = (R + K) * (kGradients ? 2 : 1) < S::kRegisters;
+    const float* addresses[K];
     Floats weights[K], gradients[K];
     if constexpr (kResults) {
       DWCONV3D_UNROLL
-      for (int k = 0; k < K; ++k) weights[k] = keep<S>(load<S>(filter.at(k)));
+      for (int k = 0; k < K; ++k) {
+        addresses[k] = filter.at(k);
+        if constexpr (kHoldsWeights) weights[k] = keep<S>(load<S>(addresses[k]));
+      }
     }
     DWCONV3D_UNROLL
-    for (int j = 0; j < R + K - 1; ++j) {
-      const Floats v = window.at(j, R + K - 1);
+    for (int j = 0; j < kVectors; ++j) {
+      const bool shared = kProducts == Products::kBoth || (K > 1 && j > 0 && j + 1 < kVectors);
+      const Floats loaded = load_window(window.at(j), j, kVectors, run, lanes);
+      const Floats v = shared ? keep<S>(loaded) : loaded;
+      // Or the compiler would hold the weights after all, and spill.
+      if constexpr (!kHoldsWeights) asm volatile("" ::: "memory");
       DWCONV3D_UNROLL
       for (int k = 0; k < K; ++k) {
         const int i = j - k;
         if (i < 0 || i >= R) continue;
-        if constexpr (kResults) sums[i] = S::fma(weights[k], v, sums[i]);
+        if constexpr (kResults) {
+          sums[i] = kHoldsWeights ? S::fma(weights[k], v, sums[i])
+                                  : S::fma(v, load<S>(addresses[k]), sums[i]);
+        }
         if constexpr (kGradients) {
           gradients[k] = i == 0 ? inputs[i] * v : S::fma(inputs[i], v, gradients[k]);
         }

@@ -12,7 +12,7 @@ namespace dwconv3d::cpu {
 template <typename S, Products kProducts, typename Source, int... kIndex>
 consteval Sweeps make_sweeps(std::integer_sequence<int, kIndex...> /*strips*/) {
   return {sizeof...(kIndex),
-          kLongestRun<S, kProducts, Source>,
+          kLongestRun<Source>,
           {nullptr, Sweeper<S, kProducts, Source, kIndex + 1>::run...}};
 }
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cpu/kernels/interface.h"
+#include "cpu/kernels/strided.h"
 #include "cpu/simd/memory.h"
 #include "cpu/simd/shuffle.h"
 
@@ -28,7 +29,10 @@ class Copier {
       case 8:
         return interleaved<8>(transfer, tensor, end, scratch);
       default:
-        return transposed(transfer, tensor, end, scratch);
+        if constexpr (kPacks) {
+          if (transfer.phase_positions) return transposed<true>(transfer, tensor, end, scratch);
+        }
+        return transposed<false>(transfer, tensor, end, scratch);
     }
   }
 
@@ -37,9 +41,66 @@ class Copier {
   static constexpr int L = S::kLanes;
   static constexpr bool kPacks = std::is_const_v<T>;
 
-  template <int N, bool kWhole>
-  DWCONV3D_INLINE static void interleaved_chunk(T* tensor, int elements, const T* end,
-                                                Scratch* scratch, int64_t pitch) {
+  static constexpr bool kIsBFloat16 = std::is_same_v<const T, const BFloat16>;
+  using Words = typename S::Words;
+
+  // Pairs of bfloat16, as they are.
+  DWCONV3D_INLINE static void move_pairs(T* tensor, Floats& v) {
+    if constexpr (kPacks) {
+      std::memcpy(&v, tensor, sizeof(v));
+    } else {
+      std::memcpy(tensor, &v, sizeof(v));
+    }
+  }
+
+  // Between N vectors' worth of consecutive elements and their N phases.
+  template <int N>
+  DWCONV3D_INLINE static void move_phases(T* tensor, Floats (&phases)[N]) {
+    constexpr bool kPairs = kIsBFloat16 && N % 2 == 0;
+    constexpr int kVectors = kPairs ? N / 2 : N;
+    Floats v[kVectors];
+    if constexpr (!kPacks) {
+      DWCONV3D_UNROLL
+      for (int p = 0; p < kVectors; ++p) {
+        v[p] = kPairs ? join_pairs<S>(phases[2 * p % N], phases[(2 * p + 1) % N]) : phases[p];
+      }
+      interleave<S>(v);
+    }
+    DWCONV3D_UNROLL
+    for (int p = 0; p < kVectors; ++p) {
+      kPairs ? move_pairs(tensor + 2 * p * L, v[p])
+             : move<S, true>(tensor + p * L, L, nullptr, v[p]);
+    }
+    if constexpr (kPacks) {
+      deinterleave<S>(v);
+      DWCONV3D_UNROLL
+      for (int p = 0; p < kVectors; ++p) {
+        if constexpr (kPairs) split_pairs<S>(v[p], phases[2 * p], phases[2 * p + 1]);
+        if constexpr (!kPairs) phases[p] = v[p];
+      }
+    }
+  }
+
+  // Packing keeps only the lanes in `masks`, if it has any.
+  template <int N>
+  DWCONV3D_INLINE static void chunk(T* tensor, Scratch* scratch, int64_t pitch,
+                                    const Words* masks = nullptr) {
+    Floats v[N];
+    DWCONV3D_UNROLL
+    for (int p = 0; p < N && !kPacks; ++p) v[p] = load<S>(scratch + p * pitch);
+    move_phases<N>(tensor, v);
+    if constexpr (kPacks) {
+      DWCONV3D_UNROLL
+      for (int p = 0; p < N; ++p) {
+        store<S>(scratch + p * pitch, masks ? Floats(Words(v[p]) & masks[p]) : v[p]);
+      }
+    }
+  }
+
+  // It touches no other element of the tensor.
+  template <int N>
+  [[gnu::noinline]] static void partial_chunk(T* tensor, int elements, const T* end,
+                                              Scratch* scratch, int64_t pitch) {
     Floats v[N] = {};
     if constexpr (!kPacks) {
       DWCONV3D_UNROLL
@@ -48,8 +109,7 @@ class Copier {
     }
     DWCONV3D_UNROLL
     for (int p = 0; p < N; ++p) {
-      const int left = elements - p * L;
-      if (kWhole || left > 0) move<S, kWhole>(tensor + p * L, left < L ? left : L, end, v[p]);
+      if (elements > p * L) move<S, false>(tensor + p * L, lanes_of(elements - p * L), end, v[p]);
     }
     if constexpr (kPacks) {
       deinterleave<S>(v);
@@ -58,62 +118,105 @@ class Copier {
     }
   }
 
+  // A row's last chunk is moved whole if it can be. Packing masks what lies beyond the row, and
+  // unpacking overshoots into rows that it has yet to write.
   template <int N>
-  [[gnu::noinline]] static void interleaved(const Transfer& transfer, T* tensor, const T* end,
+  [[gnu::noinline]] static void interleaved(const Transfer& t, T* tensor, const T* end,
                                             Scratch* scratch) {
-    const Transfer t = transfer;  // a copy, which stores cannot alias
     const int64_t elements = (t.lanes - 1) * N + t.last_phases;
     const int64_t whole = elements / (N * L) * (N * L);
     const auto rest = static_cast<int>(elements - whole);
+    const int64_t chunk_pitch = t.chunk_pitch, phase_pitch = t.phase_pitch;
+    const Loop rows = t.inner;
+    Words masks[N];
+    DWCONV3D_UNROLL
+    for (int p = 0; p < N; ++p) masks[p] = first_lanes<S>((rest + N - 1 - p) / N);
+
     for (int64_t a = 0; a < t.outer.count; ++a) {
-      for (int64_t b = 0; b < t.inner.count; ++b) {
-        T* row = tensor + a * t.outer.stride + b * t.inner.stride;
-        Scratch* chunk = scratch + a * t.outer.pitch + b * t.inner.pitch;
-        for (T* const stop = row + whole; row != stop; row += N * L, chunk += t.chunk_pitch) {
-          interleaved_chunk<N, true>(row, N * L, end, chunk, t.phase_pitch);
+      T* row = tensor + a * t.outer.stride;
+      Scratch* const first = scratch + a * t.outer.pitch;
+      const T* const limit =
+          kPacks ? end : row + (rows.stride == elements ? rows.count * elements : 0);
+      for (int64_t b = 0; b < rows.count; ++b) {
+        T* from = row + b * rows.stride;
+        Scratch* to = first + b * rows.pitch;
+        for (T* const stop = from + whole; from != stop; from += N * L, to += chunk_pitch) {
+          chunk<N>(from, to, phase_pitch);
         }
-        if (rest > 0) interleaved_chunk<N, false>(row, rest, end, chunk, t.phase_pitch);
+        if (rest == 0) continue;
+        if (limit - from >= N * L) [[likely]] {
+          chunk<N>(from, to, phase_pitch, masks);
+        } else {
+          partial_chunk<N>(from, rest, end, to, phase_pitch);
+        }
       }
     }
   }
 
-  // Walks through the phases of a chunk in scratch.
-  struct Cursor {
-    Scratch* at;
-    int64_t pitch, wrap, gap;
-    int64_t column = 0;
+  // Where the phases of a chunk lie in scratch.
+  template <bool kListed>
+  struct Phases {
+    Scratch* first;
+    int64_t pitch;
+    const int32_t* positions;
 
-    DWCONV3D_INLINE Scratch* next() {
-      Scratch* const current = at;
-      const bool wraps = ++column == wrap;
-      at += wraps ? pitch + gap : pitch;
-      column = wraps ? 0 : column;
-      return current;
+    DWCONV3D_INLINE Scratch* at(int64_t p) const {
+      return first + (kListed ? positions[p] : p * pitch);
     }
   };
 
-  // `lanes` rows of the tensor, `phases` long, but `last_phases` for the last of them.
-  template <bool kWhole>
-  DWCONV3D_INLINE static void square(T* tensor, int64_t step, int lanes, int phases,
-                                     int last_phases, const T* end, Cursor& cursor) {
+  // L rows of the tensor, for L phases from `p` on, or for 2 L as pairs.
+  template <bool kPairs, typename Where>
+  DWCONV3D_INLINE static void square(T* tensor, Pitch& step, const Where& phases, int64_t p) {
     Floats v[L];
     if constexpr (!kPacks) {
       DWCONV3D_UNROLL
-      for (int p = 0; p < L; ++p) v[p] = kWhole || p < phases ? load<S>(cursor.next()) : Floats{};
+      for (int i = 0; i < L; ++i) {
+        v[i] = kPairs
+                   ? join_pairs<S>(load<S>(phases.at(p + 2 * i)), load<S>(phases.at(p + 2 * i + 1)))
+                   : load<S>(phases.at(p + i));
+      }
+      transpose<S>(v);
+    }
+    Strided<S, T> rows(reinterpret_cast<typename Strided<S, T>::Byte*>(tensor + p), step);
+    DWCONV3D_UNROLL
+    for (int i = 0; i < L; ++i) {
+      kPairs ? move_pairs(rows.at(i), v[i]) : move<S, true>(rows.at(i), L, nullptr, v[i]);
+    }
+    if constexpr (kPacks) {
+      transpose<S>(v);
+      DWCONV3D_UNROLL
+      for (int i = 0; i < L; ++i) {
+        Floats odd;
+        if constexpr (kPairs) split_pairs<S>(v[i], v[i], odd);
+        store<S>(phases.at(p + (kPairs ? 2 * i : i)), v[i]);
+        if constexpr (kPairs) store<S>(phases.at(p + 2 * i + 1), odd);
+      }
+    }
+  }
+
+  // `lanes` rows of the tensor, `count` long, but `last_count` for the last of them.
+  template <typename Where>
+  DWCONV3D_INLINE static void partial_square(T* tensor, int64_t step, int lanes, int count,
+                                             int last_count, const T* end, const Where& phases,
+                                             int64_t p) {
+    Floats v[L];
+    if constexpr (!kPacks) {
+      DWCONV3D_UNROLL
+      for (int i = 0; i < L; ++i) v[i] = i < count ? load<S>(phases.at(p + i)) : Floats{};
       transpose<S>(v);
     }
     DWCONV3D_UNROLL
     for (int i = 0; i < L; ++i) {
       if constexpr (kPacks) v[i] = Floats{};
-      if (kWhole || i < lanes) {
-        move<S, kWhole>(tensor + i * step, i + 1 < lanes ? phases : last_phases, end, v[i]);
-      }
+      if (i < lanes)
+        move<S, false>(tensor + i * step + p, i + 1 < lanes ? count : last_count, end, v[i]);
     }
     if constexpr (kPacks) {
       transpose<S>(v);
       DWCONV3D_UNROLL
-      for (int p = 0; p < L; ++p) {
-        if (kWhole || p < phases) store<S>(cursor.next(), v[p]);
+      for (int i = 0; i < L; ++i) {
+        if (i < count) store<S>(phases.at(p + i), v[i]);
       }
     }
   }
@@ -122,24 +225,33 @@ class Copier {
     return static_cast<int>(left < 0 ? 0 : (left < L ? left : L));
   }
 
+  template <bool kListed>
   [[gnu::noinline]] static void transposed(const Transfer& transfer, T* tensor, const T* end,
                                            Scratch* scratch) {
-    const Transfer t = transfer;
+    const Transfer t = transfer;  // a copy, which stores cannot alias
+    Pitch step{t.step * ptrdiff_t{sizeof(T)}};
     for (int64_t a = 0; a < t.outer.count; ++a) {
       for (int64_t b = 0; b < t.inner.count; ++b) {
         for (int64_t i = 0; i < t.lanes; i += L) {
           T* const rows = tensor + a * t.outer.stride + b * t.inner.stride + i * t.step;
-          Cursor cursor{scratch + a * t.outer.pitch + b * t.inner.pitch + i / L * t.chunk_pitch,
-                        t.phase_pitch, t.wrap, t.gap};
+          const Phases<kListed> phases{
+              scratch + a * t.outer.pitch + b * t.inner.pitch + i / L * t.chunk_pitch,
+              t.phase_pitch, t.phase_positions};
           const int lanes = lanes_of(t.lanes - i);
           const int64_t last_phases = i + L < t.lanes ? t.phases : t.last_phases;
           int64_t p = 0;
-          for (; lanes == L && p + L <= last_phases; p += L) {
-            square<true>(rows + p, t.step, L, L, L, end, cursor);
+          if (lanes == L && last_phases >= L) {
+            for (; kIsBFloat16 && p + 2 * L <= last_phases; p += 2 * L)
+              square<kIsBFloat16>(rows, step, phases, p);
+            // The last square overlaps the one before it.
+            for (; p < last_phases; p += L) {
+              p = std::min(p, last_phases - L);
+              square<false>(rows, step, phases, p);
+            }
           }
           for (; p < t.phases; p += L) {
-            square<false>(rows + p, t.step, lanes, lanes_of(t.phases - p),
-                          lanes_of(last_phases - p), end, cursor);
+            partial_square(rows, t.step, lanes, lanes_of(t.phases - p), lanes_of(last_phases - p),
+                           end, phases, p);
           }
         }
       }

@@ -16,10 +16,21 @@ struct Avx2 {
   using Shorts = long long __attribute__((vector_size(16)));
 
   DWCONV3D_INLINE static Floats fma(Floats a, Floats b, Floats c) {
+#ifdef __clang__
     return _mm256_fmadd_ps(a, b, c);
+#else
+    // GCC would overwrite a dead factor in place of the sum, and then need spare registers.
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "xm"(b));
+    return c;
+#endif
   }
   DWCONV3D_INLINE static Doubles fma(Doubles a, Doubles b, Doubles c) {
+#ifdef __clang__
     return _mm256_fmadd_pd(a, b, c);
+#else
+    asm volatile("vfmadd231pd %2, %1, %0" : "+x"(c) : "x"(a), "xm"(b));
+    return c;
+#endif
   }
 
   DWCONV3D_INLINE static Words extend(Shorts v) { return Words(_mm256_cvtepu16_epi32(v)); }

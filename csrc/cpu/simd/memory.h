@@ -28,16 +28,24 @@ DWCONV3D_INLINE Vector<S, T> decode(Stored<S, T> v) {
   }
 }
 
+// The upper half of each word is the nearest bfloat16. In integers, because AVX-512's own
+// conversion flushes subnormals.
+template <typename S>
+DWCONV3D_INLINE typename S::Words round_to_bfloat16(typename S::Floats v) {
+  using Words = typename S::Words;
+  const auto bits = Words(v);
+  const Words rounded = bits + 0x7fff + ((bits >> 16) & 1);
+  // All ones are a NaN too.
+  if constexpr (!S::kHasMasks) return rounded | Words(v != v);  // NOLINT(misc-redundant-expression)
+  return v == v ? rounded : ~Words{};                           // NOLINT(misc-redundant-expression)
+}
+
 template <typename S, typename T>
 DWCONV3D_INLINE Stored<S, T> encode(Vector<S, T> v) {
   if constexpr (std::is_same_v<T, Half>) {
     return S::to_half(v);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
-    // In integers, because AVX-512's own conversion flushes subnormals.
-    using Words = typename S::Words;
-    const auto bits = Words(v);
-    const Words rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-    return S::truncate(v == v ? rounded : Words{} + 0x7fc0);  // NOLINT(misc-redundant-expression)
+    return S::truncate(round_to_bfloat16<S>(v) >> 16);
   } else {
     return v;
   }
@@ -65,11 +73,36 @@ DWCONV3D_INLINE void store(T* to, Vector<S, T> v) {
   std::memcpy(to, &stored, sizeof(stored));
 }
 
+// Two vectors' worth of bfloat16 travel through shuffles as one vector of pairs.
+template <typename S>
+DWCONV3D_INLINE void split_pairs(typename S::Floats pairs, typename S::Floats& even,
+                                 typename S::Floats& odd) {
+  even = typename S::Floats(typename S::Words(pairs) << 16);
+  odd = typename S::Floats(typename S::Words(pairs) & 0xffff0000);
+}
+
+template <typename S>
+DWCONV3D_INLINE typename S::Floats join_pairs(typename S::Floats even, typename S::Floats odd) {
+  return typename S::Floats((round_to_bfloat16<S>(even) >> 16) |
+                            (round_to_bfloat16<S>(odd) & 0xffff0000));
+}
+
 template <typename S, typename T>
 [[gnu::noinline, gnu::cold]] typename S::Floats load_at_end(const T* from, int count) {
   T padded[S::kLanes] = {};
   std::memcpy(padded, from, count * sizeof(T));
   return load<S>(padded);
+}
+
+// All bits set in the first `count` lanes.
+template <typename S>
+DWCONV3D_INLINE typename S::Words first_lanes(int count) {
+  static_assert(S::kLanes <= 16);
+  static constexpr int32_t kRamp[32] = {-1, -1, -1, -1, -1, -1, -1, -1,
+                                        -1, -1, -1, -1, -1, -1, -1, -1};
+  typename S::Words bits;
+  std::memcpy(&bits, kRamp + 16 - count, sizeof(bits));
+  return bits;
 }
 
 // The first `count` lanes, from none to all, and zeros. Memory up to `end` may be read.
@@ -81,12 +114,8 @@ DWCONV3D_INLINE typename S::Floats load_first(const T* from, int count,
     S::load_first(from, count, v);
     return decode<S, T>(v);
   } else {
-    static_assert(S::kLanes <= 8);
-    static constexpr int32_t kRamp[16] = {-1, -1, -1, -1, -1, -1, -1, -1};
     if (end - from < S::kLanes) return load_at_end<S>(from, count);
-    typename S::Words keep;
-    std::memcpy(&keep, kRamp + 8 - count, sizeof(keep));
-    return typename S::Floats(typename S::Words(load<S>(from)) & keep);
+    return typename S::Floats(typename S::Words(load<S>(from)) & first_lanes<S>(count));
   }
 }
 

@@ -121,6 +121,38 @@ DWCONV3D_INLINE void interleave(typename S::Floats (&v)[N]) {
   }
 }
 
+// The last steps of a transpose, once each group of 16 bytes has been transposed with `rows`
+// others.
+template <typename S, int N>
+DWCONV3D_INLINE void transpose_groups(typename S::Floats (&v)[N], int rows) {
+  DWCONV3D_UNROLL
+  for (int distance = rows; distance < N; distance *= 2) {
+    DWCONV3D_UNROLL
+    for (int pair = 0; pair < N / 2; ++pair) {
+      const int i = pair + pair / distance * distance;
+      const auto a = v[i], b = v[i + distance];
+      v[i] = shuffle<S, pattern::UnzipGroups, 0>(a, b);
+      v[i + distance] = shuffle<S, pattern::UnzipGroups, 1>(a, b);
+    }
+  }
+}
+
+template <typename S>
+DWCONV3D_INLINE void transpose(typename S::Doubles (&v)[S::kLanes / 2]) {
+  using namespace pattern;
+  using Floats = typename S::Floats;
+  constexpr int L = S::kLanes / 2;
+  Floats bits[L];
+  DWCONV3D_UNROLL
+  for (int i = 0; i < L; i += 2) {
+    bits[i] = shuffle<S, ZipPairs, 0>(Floats(v[i]), Floats(v[i + 1]));
+    bits[i + 1] = shuffle<S, ZipPairs, 1>(Floats(v[i]), Floats(v[i + 1]));
+  }
+  transpose_groups<S>(bits, 2);
+  DWCONV3D_UNROLL
+  for (int i = 0; i < L; ++i) v[i] = typename S::Doubles(bits[i]);
+}
+
 template <typename S>
 DWCONV3D_INLINE void transpose(typename S::Floats (&v)[S::kLanes]) {
   using namespace pattern;
@@ -136,16 +168,7 @@ DWCONV3D_INLINE void transpose(typename S::Floats (&v)[S::kLanes]) {
     v[i + 2] = shuffle<S, ZipPairs, 0>(b, d);
     v[i + 3] = shuffle<S, ZipPairs, 1>(b, d);
   }
-  DWCONV3D_UNROLL
-  for (int distance = 4; distance < L; distance *= 2) {
-    DWCONV3D_UNROLL
-    for (int pair = 0; pair < L / 2; ++pair) {
-      const int i = pair + pair / distance * distance;
-      const auto a = v[i], b = v[i + distance];
-      v[i] = shuffle<S, UnzipGroups, 0>(a, b);
-      v[i + distance] = shuffle<S, UnzipGroups, 1>(a, b);
-    }
-  }
+  transpose_groups<S>(v, 4);
 }
 
 }  // namespace dwconv3d::cpu

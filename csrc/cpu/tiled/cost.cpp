@@ -9,10 +9,10 @@ namespace dwconv3d::cpu::tiled {
 namespace {
 
 constexpr double kStepCycles = 300;  // the march's own work for one plane
-constexpr double kRowCycles = 6;     // to start copying a row
+constexpr double kRowCycles = 13;    // to start copying a row
 constexpr double kSweepCycles = 30;
 constexpr double kLineCycles = 8;
-constexpr double kFilterCycles = 2;  // to load one tap's vector
+constexpr double kFilterCycles = 4.5;  // to load one tap's vector
 constexpr double kCachedFloats = 512 * kFloatsPerKiB;
 
 double real(int64_t count) { return static_cast<double>(count); }
@@ -35,9 +35,12 @@ Extent extent_of(const Plan& plan, const Side& side, int64_t Relation::* size) {
 double transfer_cycles(const Plan& plan, const Side& side, const Extent& extent) {
   if (plan.family == Family::kRows) {
     const int64_t step = side.phases * side.strides.axes[kW];
-    return extent.all() * (step <= 4 ? 3 : 7) + extent.planes * extent.rows * kRowCycles;
+    return extent.all() * (step == 1   ? 1.5
+                           : step <= 4 ? 3
+                                       : 10) +
+           extent.planes * extent.rows * kRowCycles;
   }
-  if (plan.problem.layout == Layout::kNDHWC) return extent.all() * 3;
+  if (plan.problem.layout == Layout::kNDHWC) return extent.all() * 6;
   // Transposes follow a stream for each lane. They suffer when the planes outgrow the first-level
   // cache, and again when all streams fall into the same cache sets.
   const double plane = extent.rows * extent.vectors;
@@ -52,6 +55,12 @@ double taps_of_a_result(const Plan& plan, int a) {
   const double step = real(r.dilation * r.lattices), all = real(r.taps) / real(r.input_dilation);
   const double reach = real((r.sources - 1) * r.input_dilation + (together - 1) * r.stride) + step;
   return std::min(all, reach / step / real(r.input_dilation));
+}
+
+// A stride above the kernel's span skips planes and rows.
+double share_read(const Tiling& axis) {
+  const Relation& r = axis.relation;
+  return axis.owns_sources ? 1 : std::min(1.0, real(r.span()) / real(r.stride));
 }
 
 // How many windows hold each source, on average.
@@ -96,7 +105,8 @@ Cost estimate(const Plan& plan) {
                                   real(plan.planes_per_sweep));
   const double lines = sweeps * real(ceil_div(across.tile, across.lanes));
 
-  const double packing = transfer_cycles(plan, plan.source, sources) * overlap(h) * overlap(w);
+  const double packing = transfer_cycles(plan, plan.source, sources) * overlap(h) * overlap(w) *
+                         share_read(d) * share_read(h);
   const double transfers = plan.packed ? 1 : 0.5;
   const double total =
       crowding * (transfers * (packing + passes * transfer_cycles(plan, plan.result, results)) +

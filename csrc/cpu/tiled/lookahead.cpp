@@ -1,6 +1,7 @@
 #include "cpu/tiled/lookahead.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/arithmetic.h"
 
@@ -12,55 +13,68 @@ constexpr int64_t kLineBytes = 64;
 }  // namespace
 
 void Footprint::assign(std::span<const Transfer> transfers, int64_t element_bytes) {
-  offsets_.clear();
+  lines_.clear();
   for (const Transfer& t : transfers) {
     const bool contiguous = t.step == t.phases;
-    const int64_t spans = contiguous ? 1 : t.lanes;
-    const int64_t length = contiguous ? (t.lanes - 1) * t.step + t.last_phases : t.phases;
-    for (int64_t span = 0; span < spans; ++span) {
-      for (int64_t a = 0; a < t.outer.count; ++a) {
-        for (int64_t b = 0; b < t.inner.count; ++b) {
-          const int64_t first = t.offset + span * t.step + a * t.outer.stride + b * t.inner.stride;
-          add_span(first * element_bytes, (first + length) * element_bytes);
+    int64_t length =
+        (contiguous ? (t.lanes - 1) * t.step + t.last_phases : t.phases) * element_bytes;
+    std::array loops{t.inner, t.outer, Loop{contiguous ? 1 : t.lanes, t.step}};
+
+    // Spans with less than a line between them are one.
+    int64_t alignment = t.offset * element_bytes;
+    for (Loop& loop : loops) {
+      loop.stride *= element_bytes;
+      if (loop.stride < length + kLineBytes)
+        length += (std::exchange(loop.count, 1) - 1) * loop.stride;
+      if (loop.count > 1) alignment |= loop.stride;
+    }
+    // The origin's alignment varies, so a span's last byte may lie on a further line.
+    const int64_t last = length - ((alignment | length) % kLineBytes == 0 ? kLineBytes : 1);
+
+    const auto& [inner, outer, lanes] = loops;
+    for (int64_t i = 0; i < lanes.count * outer.count; ++i) {
+      const int64_t first = t.offset * element_bytes + i / outer.count * lanes.stride +
+                            i % outer.count * outer.stride;
+      if (last > kLineBytes || inner.count == 1) {
+        for (int64_t b = 0; b < inner.count; ++b) {
+          add_evenly(first + b * inner.stride, first + b * inner.stride + last, kLineBytes);
         }
+        continue;
       }
+      const int64_t reach = (inner.count - 1) * inner.stride;
+      add_evenly(first, first + reach, inner.stride);
+      if (last > 0) add_evenly(first + last, first + last + reach, inner.stride);
     }
   }
-  if (!offsets_.empty()) offsets_.push_back(end_ - 1);
 }
 
-// The origin's alignment varies, so a span is sampled every line and at its last byte, unless it is
-// likely to end on a line's edge or the next span continues it.
-void Footprint::add_span(int64_t begin, int64_t end) {
-  if (!offsets_.empty() && begin >= end_ && begin < end_ + kLineBytes) {
-    begin = offsets_.back() + kLineBytes;
-  } else if (!offsets_.empty() && (begin % kLineBytes != 0 || end_ % kLineBytes != 0)) {
-    offsets_.push_back(end_ - 1);
-  }
-  for (; begin < end; begin += kLineBytes) offsets_.push_back(begin);
-  end_ = end;
+void Footprint::add_evenly(int64_t first, int64_t last, int64_t step) {
+  const auto add = [&](int64_t from, int64_t by) {
+    lines_.push_back({static_cast<uintptr_t>(from), static_cast<uintptr_t>(by)});
+  };
+  for (; first + 3 * step < last; first += 4 * step) add(first, step);
+  first = std::min(first, last);
+  add(first, last - first == 2 * step ? step : (last - first) / 3);
 }
 
 void Lookahead::add(const Footprint& footprint, const void* tensor, int64_t origin_bytes) {
-  const std::span<const int64_t> offsets = footprint.offsets();
-  addresses_.resize(std::max(addresses_.size(), size_ + offsets.size() + kPrefetchBatch));
+  const std::span<const Prefetch> lines = footprint.lines();
+  if (lines_.size() < size_ + lines.size()) lines_.resize(size_ + lines.size());
   const uintptr_t origin = reinterpret_cast<uintptr_t>(tensor) + origin_bytes;
-  std::ranges::transform(offsets, addresses_.data() + size_,
-                         [origin](int64_t offset) { return origin + offset; });
-  size_ += offsets.size();
+  for (size_t i = 0; i < lines.size(); ++i) {
+    lines_[size_ + i] = {lines[i].first + origin, lines[i].step};
+  }
+  size_ += lines.size();
 }
 
-void Lookahead::spread_over(int64_t lines) {
-  const auto count = static_cast<int64_t>(size_);
-  per_line_ = round_up<int64_t>(ceil_div(count, std::max<int64_t>(lines, 1)), kPrefetchBatch);
-  for (; size_ % kPrefetchBatch != 0; ++size_) addresses_[size_] = addresses_[size_ - 1];
-}
-
-void Lookahead::hand_to(Sweep& sweep) {
-  const size_t count = std::min(size_ - taken_, per_line_ * sweep.lines.size());
-  sweep.prefetches = {addresses_.data() + taken_, count};
-  sweep.prefetches_per_line = per_line_;
-  taken_ += count;
+void Lookahead::hand_to(Sweep& sweep, int64_t strips) {
+  const size_t per_strip = ceil_div<size_t>(size_, std::max<int64_t>(strips, 1));
+  // The last strip may take more than are left.
+  if (lines_.size() < size_ + per_strip) lines_.resize(size_ + per_strip);
+  if (size_ > 0) std::fill_n(&lines_[size_], per_strip, lines_[size_ - 1]);
+  sweep.prefetches = lines_.data();
+  sweep.prefetches_end = lines_.data() + size_;
+  sweep.prefetches_per_strip = static_cast<ptrdiff_t>(per_strip);
 }
 
 }  // namespace dwconv3d::cpu::tiled

@@ -1,5 +1,5 @@
 // The addresses that the next step of a march will read and write. Sweeps prefetch a few for each
-// line, so that memory works while the processor computes; the hardware's own prefetcher only runs
+// strip, so that memory works while the processor computes; the hardware's own prefetcher only runs
 // while a plane is being copied, and loses its streams in between.
 #pragma once
 
@@ -13,30 +13,25 @@ namespace dwconv3d::cpu::tiled {
 class Footprint {
  public:
   void assign(std::span<const Transfer> transfers, int64_t element_bytes);
-  std::span<const int64_t> offsets() const { return offsets_; }
+  std::span<const Prefetch> lines() const { return lines_; }
 
  private:
-  void add_span(int64_t begin, int64_t end);
+  void add_evenly(int64_t first, int64_t last, int64_t step);
 
-  std::vector<int64_t> offsets_;
-  int64_t end_ = 0;  // of the last span
+  std::vector<Prefetch> lines_;
 };
 
 class Lookahead {
  public:
-  void clear() { size_ = taken_ = 0; }
-  // Addresses are only hints, and may lie outside the tensor.
+  void clear() { size_ = 0; }
   void add(const Footprint& footprint, const void* tensor, int64_t origin_bytes);
 
-  // Shares out the addresses among this many lines of sweeps.
-  void spread_over(int64_t lines);
-  void hand_to(Sweep& sweep);
+  // Shares out the addresses among this many strips.
+  void hand_to(Sweep& sweep, int64_t strips);
 
  private:
-  std::vector<uintptr_t> addresses_;
+  std::vector<Prefetch> lines_;
   size_t size_ = 0;
-  size_t taken_ = 0;
-  size_t per_line_ = 0;
 };
 
 }  // namespace dwconv3d::cpu::tiled

@@ -90,7 +90,9 @@ bool can_skip_packing(const Plan& plan) {
   const Relation &d = plan.axes[kD].relation, &w = plan.axes[kW].relation,
                  &slide = plan.axes[plan.slide].relation;
   const bool rows = plan.family == Family::kRows;
-  const bool whole = (rows ? w.results : plan.problem.channels) % plan.lanes() == 0;
+  // A row's last vector can overlap the one before it.
+  const bool whole = rows ? (w.results - 1) % plan.axes[kW].tile + 1 >= plan.lanes()
+                          : plan.problem.channels % plan.lanes() == 0;
   return !plan.staged && plan.source.multiplier == 1 && d.taps <= plan.planes_per_sweep &&
          (whole || plan.kernels->has_masks) && (!rows || (w.stride == 1 && overhang(w) <= 0)) &&
          slide.lattices == 1 && overhang(slide) <= slide.stride;

@@ -11,7 +11,7 @@
 
 namespace dwconv3d::cpu::tiled {
 
-constexpr int64_t kFloatsPerKiB = 256;
+constexpr int64_t kFloatBytes = 4, kFloatsPerKiB = 256;
 constexpr int kD = 0, kH = 1, kW = 2;
 
 // No mask means the forward pass.

@@ -62,7 +62,8 @@ bool choose_tile(Plan& plan, int64_t largest_extent) {
   // Tiles without a halo can be small for free, so they aim at the first-level cache.
   const bool has_halo =
       h.relation.span() > h.relation.stride || w.relation.span() > w.relation.stride;
-  const int64_t target = (rows ? 32 : 64) * (has_halo ? 4 : 1) * kFloatsPerKiB;
+  const int64_t cached_kib = rows ? 128 : std::max<int64_t>(16 * plan.lanes(), 128);
+  const int64_t target = (has_halo ? cached_kib : (rows ? 32 : 64)) * kFloatsPerKiB;
   // Short rows waste memory bandwidth, and for the rows family so do short strips along H.
   const int64_t long_row = rows ? 512 : 64, least_height = rows ? 8 : 1;
 

@@ -8,19 +8,22 @@ namespace dwconv3d::cpu::tiled {
 namespace {
 
 int64_t window_position(const Plan& plan, int axis, int64_t cell) {
-  if (!plan.packed)
-    return cell * plan.axes[axis].relation.lattices * plan.source.strides.axes[axis];
-  if (axis == kD) return cell % plan.ring * plan.source.plane_pitch;
-  return axis == kH ? cell * plan.source.row_pitch : plan.source.column(cell);
+  if (!plan.packed) {
+    return cell * plan.axes[axis].relation.lattices * plan.source.strides.axes[axis] *
+           element_bytes(plan.problem.dtype);
+  }
+  if (axis == kD) return cell % plan.ring * plan.source.plane_pitch * kFloatBytes;
+  return (axis == kH ? cell * plan.source.row_pitch : plan.source.column(cell)) * kFloatBytes;
 }
 
 int64_t result_position(const Plan& plan, int axis, int64_t result) {
   if (axis == kD) return 0;
-  return axis == kH ? result * plan.result.row_pitch : plan.result.column(result);
+  return (axis == kH ? result * plan.result.row_pitch : plan.result.column(result)) * kFloatBytes;
 }
 
 int64_t result_offset(const Plan& plan, int axis, int64_t result) {
-  return result * plan.axes[axis].relation.lattices * plan.result.strides.axes[axis];
+  return result * plan.axes[axis].relation.lattices * plan.result.strides.axes[axis] *
+         element_bytes(plan.problem.dtype);
 }
 
 // Calls `f(first, size)` for the fewest equal pieces of `count` things with at most `limit` each.
@@ -35,37 +38,42 @@ void split_evenly(int64_t count, int64_t limit, const F& f) {
 
 }  // namespace
 
-void Strips::update(const Plan& plan, int axis, const Window& window) {
+void AxisPieces::update(const Plan& plan, int axis, const Window& window) {
   if (window == window_) return;
   window_ = window;
-  strips_.clear();
+  pieces_.clear();
   runs_.clear();
   const Tiling& tiling = plan.axes[axis];
   const Walk walk = axis == plan.slide
                         ? plan.walk
                         : Walk{.phases = axis == kD ? 1 : tiling.relation.input_dilation};
   const int64_t period = walk.phases * tiling.lanes;
-  strips_.reserve(window.results);
+  pieces_.reserve(window.results);
   runs_.reserve(window.results * tiling.relation.taps / tiling.lanes);
   for (int64_t phase = 0; phase < std::min(walk.phases, window.results); ++phase) {
     // A row's last, partial vector is a strip of its own if it goes straight to the tensor.
     const bool has_rest = !plan.staged && window.results % tiling.lanes != 0;
     const int64_t vectors = ceil_div(window.results - phase, period) - (has_rest ? 1 : 0);
     split_evenly(vectors, walk.longest_strip, [&](int64_t first, int64_t count) {
-      add_strip(plan, axis, walk, phase + first * period, count);
+      add(plan, axis, walk, phase + first * period, count);
     });
-    if (has_rest) {
-      add_strip(plan, axis, walk, vectors * period, 1);
-      strips_.back().lanes = static_cast<int32_t>(window.results % tiling.lanes);
-    }
+    if (!has_rest) continue;
+    const int64_t missing = tiling.lanes - window.results % tiling.lanes;
+    const bool overlaps = vectors > 0 && !plan.kernels->has_masks;
+    const int64_t first = vectors * period;
+    Piece& rest = add(plan, axis, walk, overlaps ? first - missing : first, 1);
+    rest.offsets[0] = result_position(plan, axis, first);
+    rest.edge = static_cast<int32_t>(overlaps ? -missing : missing);
   }
+  const auto longer = [](const Piece& a, const Piece& b) { return a.count > b.count; };
+  if (!std::ranges::is_sorted(pieces_, longer)) std::ranges::stable_sort(pieces_, longer);
 }
 
-void Strips::add_strip(const Plan& plan, int axis, const Walk& walk, int64_t result,
-                       int64_t count) {
+AxisPieces::Piece& AxisPieces::add(const Plan& plan, int axis, const Walk& walk, int64_t result,
+                                   int64_t count) {
+  const size_t first_run = runs_.size();
   const Tiling& tiling = plan.axes[axis];
   const Relation& r = tiling.relation;
-  const auto first_run = static_cast<int32_t>(runs_.size());
 
   // Tap t takes the first result to cell (base + t * dilation) / input_dilation, and the last
   // `reach` further.
@@ -91,28 +99,133 @@ void Strips::add_strip(const Plan& plan, int axis, const Walk& walk, int64_t res
       const int64_t window = window_position(plan, axis, cell);
       const int64_t weight = r.weight_index(tap) * plan.lanes();
       for (int64_t copy = 0; copy < copies; ++copy) {
-        runs_.push_back({window + copy * plan.source.member_pitch,
-                         static_cast<int32_t>(weight + copy * plan.filter_pitch),
+        runs_.push_back({window + copy * plan.source.member_pitch * kFloatBytes,
+                         (weight + copy * plan.filter_pitch) * kFloatBytes,
                          static_cast<uint8_t>(size), cell < window_.data.begin,
                          last_cell >= window_.data.end});
       }
     };
     split_evenly(ceil_div(taps.end - start, walk.tap_step), walk.longest_run, add_run);
   }
-  strips_.push_back({result_offset(plan, axis, result),
-                     static_cast<int32_t>(result_position(plan, axis, result)),
-                     static_cast<int32_t>(plan.lanes()), static_cast<int32_t>(count), first_run,
-                     static_cast<int32_t>(runs_.size())});
+  if (runs_.size() > first_run) runs_.back().ends_list = true;
+  const std::array offsets{result_position(plan, axis, result), result_offset(plan, axis, result)};
+  return pieces_.emplace_back(Piece{offsets, 0, count, first_run, runs_.size()});
+}
+
+void PlaneStrips::find_patterns(const Plan& plan) {
+  patterns_.clear();
+  lines_.clear();
+  patterns_.reserve(across_.pieces().size());  // so that the lines' pointers stay valid
+  size_t taps_in_all = 0;
+  for (const AxisPieces::Piece& line : across_.pieces()) {
+    const std::span<const Run> taps = across_.runs_of(line);
+    const std::span<const Run> known = patterns_.empty() ? taps : patterns_.back().taps;
+    int64_t shift = taps.empty() || known.empty() ? 0 : taps[0].window - known[0].window;
+    const auto is_shifted = [shift](const Run& a, const Run& b) {
+      return a.window == b.window + shift && a.weight == b.weight;
+    };
+    if (patterns_.empty() || !std::ranges::equal(taps, known, is_shifted)) {
+      patterns_.push_back({taps, {}});
+      taps_in_all += taps.size();
+      shift = 0;
+    }
+    lines_.push_back({&patterns_.back(), shift});
+  }
+  cross_taps_.resize(taps_in_all * plan.planes_per_sweep);
+}
+
+void PlaneStrips::select(std::span<const Run> planes) {
+  CrossTap* next = cross_taps_.data();
+  for (Pattern& pattern : patterns_) {
+    pattern.selected.begin = next;
+    for (const Run& plane : planes) {
+      for (const Run& tap : pattern.taps)
+        *next++ = {plane.window + tap.window, plane.weight + tap.weight};
+    }
+    pattern.selected.end = next;
+  }
+}
+
+void PlaneStrips::list_members(const Plan& plan, int64_t channels, float* filters) {
+  const Side &source = plan.source, &result = plan.result;
+  const int64_t width = plan.member_channels(), bytes = element_bytes(plan.problem.dtype);
+  members_.clear();
+  for (int64_t input = 0; input * width < channels; ++input) {
+    const int64_t first_source = input * source.multiplier;
+    const auto missing = static_cast<int32_t>(std::max<int64_t>((input + 1) * width - channels, 0));
+    for (int64_t copy = 0; copy < result.multiplier; ++copy) {
+      const int64_t member = input * result.multiplier + copy;
+      members_.push_back({.runs = nullptr,
+                          .cross_taps = nullptr,
+                          .window = plan.packed
+                                        ? first_source * source.member_pitch * kFloatBytes
+                                        : first_source * width * source.strides.channel * bytes,
+                          .weights = filters + member * source.multiplier * plan.filter_pitch,
+                          .offsets = {member * result.member_pitch * kFloatBytes,
+                                      member * width * result.strides.channel * bytes},
+                          .edge = plan.staged ? 0 : missing});
+    }
+  }
+}
+
+void PlaneStrips::assign(const Plan& plan, int64_t channels, const Window& h, const Window& w,
+                         float* filters) {
+  along_.update(plan, plan.slide, plan.slide == kH ? h : w);
+  across_.update(plan, kH + kW - plan.slide, plan.slide == kH ? w : h);
+  find_patterns(plan);
+  list_members(plan, channels, filters);
+
+  groups_.clear();
+  strips_.clear();
+  strips_.reserve(members_.size() * of_a_member());  // so that the groups' spans stay valid
+  const std::span<const AxisPieces::Piece> pieces = along_.pieces();
+  for (auto begin = pieces.begin(), end = begin; begin != pieces.end(); begin = end) {
+    while (end != pieces.end() && end->count == begin->count) ++end;
+    const size_t first = strips_.size();
+    // The ring keeps each member apart, whereas an unpacked sweep streams through whole positions.
+    const size_t adjacent = !plan.packed && plan.family == Family::kLanes ? members_.size() : 1;
+    for (size_t member = 0; member < members_.size(); member += adjacent) {
+      add(plan, {begin, end}, std::span(members_).subspan(member, adjacent));
+    }
+    groups_.push_back({begin->count, std::span(strips_).subspan(first)});
+  }
+}
+
+// In the order of memory, if the strips lie along W.
+void PlaneStrips::add(const Plan& plan, std::span<const AxisPieces::Piece> pieces,
+                      std::span<const Strip> members) {
+  static constexpr CrossTaps kNone;
+  const bool along_w = plan.slide == kW;
+  const size_t rows = along_w ? lines_.size() : pieces.size();
+  const size_t columns = along_w ? pieces.size() : lines_.size();
+  for (size_t row = 0; row < rows; ++row) {
+    for (size_t column = 0; column < columns; ++column) {
+      const AxisPieces::Piece& piece = pieces[along_w ? column : row];
+      const AxisPieces::Piece& across = across_.pieces()[along_w ? row : column];
+      const Line& line = lines_[along_w ? row : column];
+      const std::span<const Run> runs = along_.runs_of(piece);
+      for (const Strip& member : members) {
+        strips_.push_back({.runs = runs.data(),
+                           .cross_taps = runs.empty() ? &kNone : &line.pattern->selected,
+                           .window = member.window + line.window,
+                           .weights = member.weights,
+                           .offsets = {member.offsets[0] + piece.offsets[0] + across.offsets[0],
+                                       member.offsets[1] + piece.offsets[1] + across.offsets[1]},
+                           .edge = member.edge + piece.edge + across.edge});
+      }
+    }
+  }
 }
 
 SlideSteps slide_steps(const Plan& plan) {
   const Tiling& tiling = plan.axes[plan.slide];
   const Relation& r = tiling.relation;
   const int64_t period = plan.walk.phases * tiling.lanes;
-  return {.window_pitch = window_position(plan, plan.slide, period / r.input_dilation * r.stride),
-          .weight_pitch = plan.walk.tap_step * r.tap_step * r.tap_pitch * plan.lanes(),
-          .result_pitch = result_position(plan, plan.slide, period),
-          .result_stride = result_offset(plan, plan.slide, period)};
+  return {
+      .window_pitch = window_position(plan, plan.slide, period / r.input_dilation * r.stride),
+      .weight_pitch = plan.walk.tap_step * r.tap_step * r.tap_pitch * plan.lanes() * kFloatBytes,
+      .result_pitch = result_position(plan, plan.slide, period),
+      .result_stride = result_offset(plan, plan.slide, period)};
 }
 
 }  // namespace dwconv3d::cpu::tiled

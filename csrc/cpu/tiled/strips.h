@@ -1,5 +1,5 @@
-// For one axis of a tile: which results a sweep takes together, and which taps reach them. Strides,
-// dilation and padding end here; taps that would only meet padding are left out.
+// Which results a sweep takes together, and which taps reach them. Strides, dilation and padding
+// end here; taps that would only meet padding are left out.
 #pragma once
 
 #include <vector>
@@ -8,26 +8,74 @@
 
 namespace dwconv3d::cpu::tiled {
 
-class Strips {
+// Along one axis of a tile. Along D, piece i is result plane i.
+class AxisPieces {
  public:
-  // Does nothing if `window` is the one of the last call. Along D, strip i is result plane i.
+  // One axis's share of a Strip.
+  struct Piece {
+    std::array<int64_t, 2> offsets;
+    int32_t edge;
+    int64_t count;
+    size_t first_run, last_run;
+  };
+
+  // Does nothing if `window` is the one of the last call.
   void update(const Plan& plan, int axis, const Window& window);
 
-  std::span<const Strip> strips() const { return strips_; }
-  const Run* runs() const { return runs_.data(); }
-  std::span<const Run> runs_of(const Strip& strip) const {
-    return {runs_.data() + strip.first_run, runs_.data() + strip.last_run};
+  std::span<const Piece> pieces() const { return pieces_; }
+  std::span<const Run> runs_of(const Piece& piece) const {
+    return {runs_.data() + piece.first_run, runs_.data() + piece.last_run};
   }
 
  private:
-  void add_strip(const Plan& plan, int axis, const Walk& walk, int64_t result, int64_t count);
+  Piece& add(const Plan& plan, int axis, const Walk& walk, int64_t result, int64_t count);
 
   Window window_{.results = -1};
-  std::vector<Strip> strips_;
+  std::vector<Piece> pieces_;
   std::vector<Run> runs_;
 };
 
-// From one result of a strip to the next, and for the weights from one tap of a run to the next.
+// All strips of one plane of a tile, by their length.
+class PlaneStrips {
+ public:
+  void assign(const Plan& plan, int64_t channels, const Window& h, const Window& w, float* filters);
+  // Points the strips' cross taps at these source planes, at most the plan's `planes_per_sweep`.
+  void select(std::span<const Run> planes);
+
+  struct Group {
+    int64_t length;
+    std::span<const Strip> strips;
+  };
+  std::span<const Group> groups() const { return groups_; }
+  int64_t size() const { return std::ssize(strips_); }
+  int64_t of_a_member() const { return std::ssize(along_.pieces()) * std::ssize(across_.pieces()); }
+
+ private:
+  // Neighbouring lines whose taps differ only by where their windows start.
+  struct Pattern {
+    std::span<const Run> taps;  // of the first
+    CrossTaps selected;
+  };
+  struct Line {
+    const Pattern* pattern;
+    int64_t window;
+  };
+
+  void find_patterns(const Plan& plan);
+  void list_members(const Plan& plan, int64_t channels, float* filters);
+  void add(const Plan& plan, std::span<const AxisPieces::Piece> pieces,
+           std::span<const Strip> members);
+
+  AxisPieces along_, across_;
+  std::vector<Pattern> patterns_;
+  std::vector<Line> lines_;
+  std::vector<CrossTap> cross_taps_;
+  std::vector<Strip> members_, strips_;
+  std::vector<Group> groups_;
+};
+
+// From one result of a strip to the next, and for the weights from one tap of a run to the next, in
+// bytes.
 struct SlideSteps {
   int64_t window_pitch;
   int64_t weight_pitch;

@@ -39,7 +39,7 @@ Selection results_with_taps(const Tiling& tiling, const Window& window) {
 }
 
 Transfer box_transfer(const Plan& plan, const Side& side, int64_t channels, const Progression& h,
-                      const Progression& w) {
+                      const Progression& w, const int32_t* positions) {
   const int64_t row_stride = side.strides.axes[kH] * plan.axes[kH].relation.lattices;
   const Loop rows{h.count, h.step * row_stride, h.step * side.row_pitch};
   const Loop copies{side.multiplier, side.strides.channel, side.member_pitch};
@@ -70,11 +70,11 @@ Transfer box_transfer(const Plan& plan, const Side& side, int64_t channels, cons
     t.phases = w.count;
     t.phase_pitch = plan.lanes();
     // Rows that follow each other in the tensor fill the transposes better as one span.
-    if (rows.stride == w.count) {
+    const bool has_halo = rows.pitch > w.count * plan.lanes();
+    if (rows.stride == w.count && (!has_halo || positions != nullptr)) {
       t.inner = {};
       t.phases *= rows.count;
-      t.gap = rows.pitch - w.count * plan.lanes();
-      t.wrap = t.gap > 0 ? w.count : 0;
+      if (has_halo) t.phase_positions = positions;
     }
     t.last_phases = t.phases;
   }
@@ -82,13 +82,14 @@ Transfer box_transfer(const Plan& plan, const Side& side, int64_t channels, cons
 }
 
 void assign_transfers(std::vector<Transfer>& transfers, const Plan& plan, const Side& side,
-                      int64_t channels, const Selection& h, const Selection& w) {
+                      int64_t channels, const Selection& h, const Selection& w,
+                      const int32_t* positions = nullptr) {
   // Only where a vector is one position can single columns be left out.
   const bool sparse = plan.family == Family::kLanes && plan.problem.layout == Layout::kNDHWC;
   transfers.clear();
   h.for_each([&](const Progression& rows) {
     (sparse ? w : Selection{w.range}).for_each([&](const Progression& columns) {
-      transfers.push_back(box_transfer(plan, side, channels, rows, columns));
+      transfers.push_back(box_transfer(plan, side, channels, rows, columns, positions));
     });
   });
 }
@@ -97,8 +98,17 @@ void assign_transfers(std::vector<Transfer>& transfers, const Plan& plan, const 
 
 void PlaneTransfers::assign(const Plan& plan, int64_t channels, const Window& h, const Window& w) {
   const Tiling &along_h = plan.axes[kH], &along_w = plan.axes[kW];
+  source_positions.clear();
+  if (plan.family == Family::kLanes && plan.problem.layout == Layout::kNCDHW) {
+    for (int64_t row = 0; row < h.data.size(); ++row) {
+      for (int64_t column = 0; column < w.data.size(); ++column) {
+        source_positions.push_back(
+            static_cast<int32_t>(row * plan.source.row_pitch + column * plan.lanes()));
+      }
+    }
+  }
   assign_transfers(sources, plan, plan.source, channels, sources_read(along_h, h),
-                   sources_read(along_w, w));
+                   sources_read(along_w, w), source_positions.data());
   if (plan.has_weight_gradient()) {
     assign_transfers(inputs, plan, plan.result, channels, results_with_taps(along_h, h),
                      results_with_taps(along_w, w));

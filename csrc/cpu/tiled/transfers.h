@@ -12,6 +12,7 @@ struct PlaneTransfers {
   std::vector<Transfer> sources;
   std::vector<Transfer> inputs;  // x, for the weight gradient
   std::vector<Transfer> results;
+  std::vector<int32_t> source_positions;  // which `sources` may point to
 
   void assign(const Plan& plan, int64_t channels, const Window& h, const Window& w);
 };

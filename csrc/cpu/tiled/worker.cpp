@@ -40,7 +40,7 @@ Worker::Worker(const Plan& plan, const Tensors& tensors, float* scratch)
             filters_ + (plan.has_gradients() ? 2 : 1) * plan.filter_floats()) {
   sweep_.window_pitch = steps_.window_pitch;
   sweep_.weight_pitch = steps_.weight_pitch;
-  sweep_.gradients = plan.has_gradients() ? plan.filter_floats() : 0;
+  sweep_.gradients = plan.has_gradients() ? plan.filter_floats() * kFloatBytes : 0;
 }
 
 const float* Worker::run(int64_t index) {
@@ -67,7 +67,7 @@ void Worker::enter(const Tile& tile, int64_t channels) {
   const auto& [d, h, w] = tile.windows;
   const bool same_plane = h == tile_.windows[kH] && w == tile_.windows[kW];
   tile_ = tile;
-  for (const int a : {kD, kH, kW}) strips_[a].update(plan_, a, tile.windows[a]);
+  depth_.update(plan_, kD, d);
   for (int64_t cell = 0; plan_.packed && !same_plane && cell < plan_.ring; ++cell) {
     clear_padding(plan_, h, w, ring_ + cell * plan_.source.plane_pitch);
   }
@@ -75,6 +75,7 @@ void Worker::enter(const Tile& tile, int64_t channels) {
 
   channels_ = channels;
   members_ = ceil_div(channels, plan_.member_channels());
+  strips_.assign(plan_, channels, h, w, filters_);
   transfers_.assign(plan_, channels, h, w);
   if (plan_.prefetches) {
     source_lines_.assign(transfers_.sources, element_bytes_);
@@ -86,7 +87,6 @@ void Worker::enter(const Tile& tile, int64_t channels) {
 void Worker::march(const Tile& next) {
   const Relation& r = plan_.axes[kD].relation;
   const Window& window = tile_.windows[kD];
-  const Strips& depth = strips_[kD];
   const bool sweeps = plan_.has_results() || plan_.has_weight_gradient();
 
   int64_t cell = window.data.begin;
@@ -98,7 +98,7 @@ void Worker::march(const Tile& next) {
       const bool last = d + 1 == window.results;
       look_ahead(last ? next : tile_, last ? 0 : d + 1);
     }
-    compute_plane(depth.runs_of(depth.strips()[d]),
+    compute_plane(depth_.runs_of(depth_.pieces()[d]),
                   tile_.result_origin + d * plan_.result.plane_stride);
   }
   for (cell = std::max(cell, window.owned.begin); cell < window.owned.end; ++cell) {
@@ -159,11 +159,8 @@ void Worker::compute_plane(std::span<const Run> planes, int64_t origin) {
   if (plan_.staged && !planes.empty()) {
     pack(transfers_.inputs, plan_.result, tensors_.input, origin, inputs_);
   }
-  const int64_t members = members_ * plan_.result.multiplier;
-  const int64_t lines = std::ssize(strips_[kH].strips()) * std::ssize(strips_[kW].strips());
-  lookahead_.spread_over(members * lines * ceil_div(std::ssize(planes), plan_.planes_per_sweep));
-  for (int64_t member = 0; member < members; ++member) sweep_member(member, planes, origin);
-  if (plan_.has_weight_gradient()) sums_.count(lines);
+  sweep(planes, origin);
+  if (plan_.has_weight_gradient()) sums_.count(strips_.of_a_member());
   if (!plan_.staged) return;
   for (const Transfer& transfer : transfers_.results) {
     mover_.unpack(transfer, static_cast<char*>(tensors_.result) + origin * element_bytes_,
@@ -172,57 +169,41 @@ void Worker::compute_plane(std::span<const Run> planes, int64_t origin) {
 }
 
 // In `tensor`, or without one in `scratch`.
-template <typename Void>
-Port<Void> Worker::port(Void* tensor, int64_t origin, float* scratch, int64_t member,
-                        const Strip& strip) const {
-  const Side& side = plan_.result;
-  if (tensor == nullptr) {
-    return {scratch + member * side.member_pitch + strip.position, steps_.result_pitch};
-  }
-  const int64_t channel = member * plan_.member_channels();
-  const int64_t lanes =
-      plan_.family == Family::kRows ? strip.lanes : std::min(channels_ - channel, plan_.lanes());
-  auto* const bytes =
-      static_cast<std::conditional_t<std::is_const_v<Void>, const char, char>*>(tensor);
-  return {.data = bytes + (origin + channel * side.strides.channel + strip.offset) * element_bytes_,
-          .stride = steps_.result_stride,
-          .dtype = plan_.problem.dtype,
+template <typename Byte>
+Port<Byte> Worker::port(Byte* tensor, int64_t origin, float* scratch) const {
+  if (tensor == nullptr) return {reinterpret_cast<char*>(scratch), steps_.result_pitch};
+  return {.data = tensor + origin * element_bytes_,
+          .pitch = steps_.result_stride,
           .in_tensor = true,
-          .lanes = static_cast<int32_t>(lanes),
-          .end = bytes + plan_.problem.batch * side.strides.sample * element_bytes_};
+          .dtype = plan_.problem.dtype,
+          .end = tensor + plan_.problem.batch * plan_.result.strides.sample * element_bytes_};
 }
 
-void Worker::sweep_member(int64_t member, std::span<const Run> planes, int64_t origin) {
-  const Strips &strips = strips_[plan_.slide], &lines = strips_[kH + kW - plan_.slide];
-  const Side& source = plan_.source;
-  sweep_.lines = lines.strips();
-  sweep_.line_runs = lines.runs();
-  const int64_t first_source = member / plan_.result.multiplier * source.multiplier;
-  if (plan_.packed) {
-    sweep_.window = ring_ + first_source * source.member_pitch;
-  } else {
-    const int64_t channel = first_source * plan_.member_channels();
-    sweep_.window = static_cast<const char*>(tensors_.source) +
-                    (tile_.source_origin + channel * source.strides.channel) * element_bytes_;
+void Worker::sweep(std::span<const Run> planes, int64_t origin) {
+  if (plan_.prefetches) {
+    lookahead_.hand_to(
+        sweep_, strips_.size() *
+                    std::max<int64_t>(ceil_div(std::ssize(planes), plan_.planes_per_sweep), 1));
   }
-  sweep_.weights = filters_ + member * source.multiplier * plan_.filter_pitch;
-  const float* const bias = sweep_.weights + plan_.filter_pitch - plan_.lanes();
-  const void* const input = plan_.staged ? nullptr : tensors_.input;
-
+  sweep_.window = plan_.packed ? reinterpret_cast<const char*>(ring_)
+                               : static_cast<const char*>(tensors_.source) +
+                                     tile_.source_origin * element_bytes_;
+  const auto* const input = static_cast<const char*>(plan_.staged ? nullptr : tensors_.input);
+  sweep_.inputs = port(input, origin, inputs_);
   // A plane without taps still gets its bias or its zeros.
   for (bool first = true; first || !planes.empty(); first = false) {
-    sweep_.planes = planes.first(std::min<size_t>(planes.size(), plan_.planes_per_sweep));
-    planes = planes.subspan(sweep_.planes.size());
-    sweep_.bias = first && tensors_.bias != nullptr ? bias : nullptr;
-    void* const result = plan_.staged || !planes.empty() ? nullptr : tensors_.result;
-    for (const Strip& strip : strips.strips()) {
-      sweep_.runs = strips.runs_of(strip);
-      if (plan_.has_weight_gradient()) sweep_.inputs = port(input, origin, inputs_, member, strip);
-      sweep_.earlier =
-          first ? Port<const void>{} : port<const void>(nullptr, 0, results_, member, strip);
-      sweep_.results = port(result, origin, results_, member, strip);
-      lookahead_.hand_to(sweep_);
-      sweeps_.by_count[strip.count](sweep_);
+    const size_t count = std::min<size_t>(planes.size(), plan_.planes_per_sweep);
+    strips_.select(planes.first(count));
+    planes = planes.subspan(count);
+    const bool adds_bias = first && tensors_.bias != nullptr;
+    sweep_.bias = adds_bias ? (plan_.filter_pitch - plan_.lanes()) * kFloatBytes : 0;
+    sweep_.earlier = first ? Port<const char>{} : port<const char>(nullptr, 0, results_);
+    auto* const result =
+        static_cast<char*>(plan_.staged || !planes.empty() ? nullptr : tensors_.result);
+    sweep_.results = port(result, origin, results_);
+    for (const auto& [length, strips] : strips_.groups()) {
+      sweep_.strips = strips;
+      sweeps_.by_count[length](sweep_);
     }
   }
 }

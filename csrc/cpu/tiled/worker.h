@@ -37,10 +37,9 @@ class Worker {
   void pack_source(int64_t cell);
   void add_to_bias_gradient(const float* plane);
   void compute_plane(std::span<const Run> planes, int64_t origin);
-  void sweep_member(int64_t member, std::span<const Run> planes, int64_t origin);
-  template <typename Void>
-  Port<Void> port(Void* tensor, int64_t origin, float* scratch, int64_t member,
-                  const Strip& strip) const;
+  void sweep(std::span<const Run> planes, int64_t origin);
+  template <typename Byte>
+  Port<Byte> port(Byte* tensor, int64_t origin, float* scratch) const;
   void pack(const std::vector<Transfer>& transfers, const Side& side, const void* tensor,
             int64_t origin, float* scratch) const;
 
@@ -65,7 +64,8 @@ class Worker {
   int64_t channels_ = 0;
   int64_t members_ = 0;
   Tile tile_;
-  std::array<Strips, 3> strips_;
+  AxisPieces depth_;
+  PlaneStrips strips_;
   PlaneTransfers transfers_;
   Footprint source_lines_, input_lines_, result_lines_;
 };
