@@ -56,11 +56,12 @@ class Coverage {
     reached.insert(variant);
   }
 
-  // The packed sweeps by their products, then the unpacked ones by their type.
-  static constexpr int kTables = 7;
+  // The packed sweeps by their products, then the two kinds of unpacked ones by their type.
+  static constexpr int kTables = 11;
 
   static auto sweeps(auto& kernels, int table) -> decltype((kernels.sweeps[0])) {
-    return table < 3 ? kernels.sweeps[table] : kernels.unpacked_sweeps[table - 3];
+    if (table < 3) return kernels.sweeps[table];
+    return table < 7 ? kernels.unpacked_sweeps[table - 3] : kernels.channel_sweeps[table - 7];
   }
 
   template <int kTable, int kStrip>

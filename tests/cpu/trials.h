@@ -44,7 +44,7 @@ inline Request random_request(Dice& dice) {
   r.layout = dice.among({Layout::kNCDHW, Layout::kNDHWC});
   r.dtype = dice.among({DType::kFloat32, DType::kFloat16, DType::kBFloat16});
   r.parameter_dtype = dice.one_in(3) ? DType::kFloat32 : r.dtype;
-  const int64_t channels = dice.among({1, 1, 2, 3, 4, 5, 8, 16, 19, 37, 70});
+  const int64_t channels = dice.among({1, 1, 2, 3, 4, 5, 8, 16, 19, 37, 48, 70});
   const int64_t m = dice.among({1, 1, 1, 1, 2, 3, 4, 5, 8});
   r.input_shape = {dice.between(1, 2), channels};
   r.weight_shape = r.transposed ? Ints{channels, m} : Ints{channels * m, 1};
@@ -75,8 +75,11 @@ inline Trial random_trial(Dice& dice, int64_t budget) {
     }
     const int64_t mask = dice.among({0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 7});
     if (mask != 0) trial.pass = GradientMask{(mask & 1) != 0, (mask & 2) != 0, (mask & 4) != 0};
-    trial.limits = {dice.among({tiled::Family::kRows, tiled::Family::kLanes}), dice.one_in(3),
-                    dice.among({1, 2, 3, 5, 256, 256, 256}), dice.among({1.0, 500.0, 1e9}),
+    trial.limits = {dice.among({tiled::Family::kRows, tiled::Family::kLanes}),
+                    dice.one_in(3),
+                    dice.one_in(2),
+                    dice.among({1, 2, 3, 5, 256, 256, 256}),
+                    dice.among({1.0, 500.0, 1e9}),
                     dice.among({0, 1 << 30})};
     trial.gemm_limits = {dice.one_in(2),
                          dice.among({0, 0, 1, 2, 5}),
@@ -117,17 +120,26 @@ inline std::vector<Trial> variant_trials() {
     for (int64_t kernel = 1; kernel <= 5; ++kernel) {
       for (const Pass& pass : passes) {
         trials.push_back(
-            row_trial(width, kernel, 1, DType::kFloat32, pass, {Family::kLanes, true}));
+            row_trial(width, kernel, 1, DType::kFloat32, pass, {Family::kLanes, true, false}));
       }
       for (const DType dtype : dtypes) {
-        trials.push_back(row_trial(width, kernel, 1, dtype, Pass{}, {Family::kLanes, false}));
+        trials.push_back(
+            row_trial(width, kernel, 1, dtype, Pass{}, {Family::kLanes, false, false}));
       }
+    }
+  }
+  for (int64_t channels = 4; channels <= 160; channels += 4) {
+    for (const DType dtype : dtypes) {
+      Trial trial = row_trial(5, 3, 2, dtype, Pass{}, {Family::kLanes, false, true});
+      trial.request.input_shape[1] = trial.request.weight_shape[0] = channels;
+      trials.push_back(trial);
     }
   }
   for (int64_t stride = 1; stride <= 8; ++stride) {
     for (const DType dtype : dtypes) {
       for (const Pass& pass : passes) {
-        trials.push_back(row_trial(19 * stride + 1, 3, stride, dtype, pass, {Family::kRows, true}));
+        trials.push_back(
+            row_trial(19 * stride + 1, 3, stride, dtype, pass, {Family::kRows, true, false}));
       }
     }
   }

@@ -134,6 +134,7 @@ struct Kernels {
   bool has_masks = false;                   // without which unpacked sweeps take whole vectors only
   std::array<Sweeps, 3> sweeps{};           // by Products
   std::array<Sweeps, 4> unpacked_sweeps{};  // by DType: results alone, from tensor to tensor
+  std::array<Sweeps, 4> channel_sweeps{};   // the same, with strips along the channels
   std::array<Mover, 4> movers{};            // by DType; none for float64
 
   // Adds to the vector `sum` the vectors of `rows` rows of `length` floats.

@@ -69,4 +69,19 @@ DWCONV3D_INLINE void move_strip(const Port<Byte>& port, const Strip& place,
   }
 }
 
+// One strip's share.
+template <typename S>
+DWCONV3D_INLINE void prefetch(Sweep& s) {
+  const Prefetch* next = s.prefetches;
+  if (next >= s.prefetches_end) return;
+  s.prefetches += s.prefetches_per_strip;
+  do {
+    Pitch step{static_cast<ptrdiff_t>(next->step)};
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    Strided<S, const char> lines(reinterpret_cast<const char*>(next->first), step);
+    DWCONV3D_UNROLL
+    for (int i = 0; i < 4; ++i) __builtin_prefetch(lines.at(i));
+  } while (++next != s.prefetches);
+}
+
 }  // namespace dwconv3d::cpu

@@ -29,7 +29,7 @@ class Sweeper {
     for (const Strip& strip : s.strips) {
       // What a compiler would hoist out of this loop ends up on the stack, at a higher cost.
       asm volatile("" ::: "memory");
-      prefetch(s);
+      prefetch<S>(s);
       compute(s, strip);
     }
   }
@@ -40,19 +40,6 @@ class Sweeper {
   using Element = std::conditional_t<kPacked, float, Source>;
   static constexpr bool kResults = kProducts != Products::kGradients;
   static constexpr bool kGradients = kProducts != Products::kResults;
-
-  DWCONV3D_INLINE static void prefetch(Sweep& s) {
-    const Prefetch* next = s.prefetches;
-    if (next >= s.prefetches_end) return;
-    s.prefetches += s.prefetches_per_strip;
-    do {
-      Pitch step{static_cast<ptrdiff_t>(next->step)};
-      // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      Strided<S, const char> lines(reinterpret_cast<const char*>(next->first), step);
-      DWCONV3D_UNROLL
-      for (int i = 0; i < 4; ++i) __builtin_prefetch(lines.at(i));
-    } while (++next != s.prefetches);
-  }
 
   DWCONV3D_INLINE static void compute(const Sweep& s, const Strip& strip) {
     const auto* const bias = reinterpret_cast<const float*>(bytes(strip.weights) + s.bias);

@@ -1,6 +1,7 @@
 // Instantiates every kernel for one instruction set.
 #pragma once
 
+#include "cpu/kernels/channel_sweep.h"
 #include "cpu/kernels/copy.h"
 #include "cpu/kernels/gemm.h"
 #include "cpu/kernels/sums.h"
@@ -23,6 +24,15 @@ constexpr Sweeps kSweeps = make_sweeps<S, kProducts, Source>(
 template <typename S, typename T>
 constexpr Sweeps kUnpackedSweeps = kSweeps<S, Products::kResults, T>;
 
+template <typename S, typename T, int... kIndex>
+consteval Sweeps make_channel_sweeps(std::integer_sequence<int, kIndex...> /*strips*/) {
+  return {sizeof...(kIndex), 1, {nullptr, sweep_channels<S, T, kIndex + 1>...}};
+}
+
+template <typename S, typename T>
+constexpr Sweeps kChannelSweeps =
+    make_channel_sweeps<S, T>(std::make_integer_sequence<int, kLongestChannelStrip>{});
+
 template <typename S, typename T>
 constexpr Mover kMover{pack<S, T>, unpack<S, T>};
 
@@ -43,6 +53,8 @@ constexpr Kernels kKernels{
                kSweeps<S, Products::kBoth>},
     .unpacked_sweeps = {kUnpackedSweeps<S, float>, Sweeps{}, kUnpackedSweeps<S, Half>,
                         kUnpackedSweeps<S, BFloat16>},
+    .channel_sweeps = {kChannelSweeps<S, float>, Sweeps{}, kChannelSweeps<S, Half>,
+                       kChannelSweeps<S, BFloat16>},
     .movers = {kMover<S, float>, Mover{}, kMover<S, Half>, kMover<S, BFloat16>},
     .add_rows = add_rows<S>,
     .gemms = {kGemm<S, float>, kGemm<S, double>, kGemm<S, Half>, kGemm<S, BFloat16>}};

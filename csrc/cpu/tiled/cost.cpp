@@ -35,15 +35,15 @@ Extent extent_of(const Plan& plan, const Side& side, int64_t Relation::* size) {
 double transfer_cycles(const Plan& plan, const Side& side, const Extent& extent) {
   if (plan.family == Family::kRows) {
     const int64_t step = side.phases * side.strides.axes[kW];
-    return extent.all() * (step == 1   ? 1.5
-                           : step <= 4 ? 3
-                                       : 10) +
+    constexpr std::array kShuffleCycles{1.5, 3.0, 4.0, 5.0, 10.0};  // by step
+    return extent.all() * kShuffleCycles[std::min<int64_t>(step, 5) - 1] +
            extent.planes * extent.rows * kRowCycles;
   }
   if (plan.problem.layout == Layout::kNDHWC) return extent.all() * 6;
   // Transposes follow a stream for each lane. They suffer when the planes outgrow the first-level
   // cache, and again when all streams fall into the same cache sets.
-  const double plane = extent.rows * extent.vectors;
+  const double plane =
+      std::min(extent.rows * extent.vectors, real(side.member_pitch / plan.lanes()));
   const bool aliased = side.strides.channel * element_bytes(plan.problem.dtype) % 4096 == 0;
   return extent.all() * (6 + (plane > 256 ? (aliased ? 6 : 3) : 0) + (plane > 1024 ? 3 : 0));
 }
@@ -76,6 +76,7 @@ double overlap(const Tiling& axis) {
 
 // The largest of the FMA itself, its latency in a short strip, and its loads; then the loop's cost.
 double product_cycles(const Plan& plan, const Tiling& axis, const Walk& walk) {
+  if (plan.along_channels) return 1;
   const double strip =
       real(std::min(walk.longest_strip, ceil_div(axis.tile, walk.phases * axis.lanes)));
   const double run =
@@ -100,7 +101,8 @@ Cost estimate(const Plan& plan) {
   const double strips =
       real(std::min(plan.walk.phases, slide.tile) *
            ceil_div(ceil_div(slide.tile, plan.walk.phases * slide.lanes), plan.walk.longest_strip));
-  const double sweeps = planes * strips * real(plan.result.multiplier) *
+  const double shared = plan.along_channels ? real(plan.sweeps().longest_strip) : 1;
+  const double sweeps = planes * strips / shared * real(plan.result.multiplier) *
                         std::ceil(taps_of_a_result(plan, kD) * real(plan.source.multiplier) /
                                   real(plan.planes_per_sweep));
   const double lines = sweeps * real(ceil_div(across.tile, across.lanes));

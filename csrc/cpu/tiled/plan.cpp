@@ -98,10 +98,26 @@ bool can_skip_packing(const Plan& plan) {
          slide.lattices == 1 && overhang(slide) <= slide.stride;
 }
 
+// Whether the vectors of a strip along W, in a channels-last tensor, share a few cache sets.
+bool is_crowded(const Plan& plan) {
+  const int64_t step = plan.source.strides.axes[kW] * plan.axes[kW].relation.stride;
+  return plan.problem.layout == Layout::kNDHWC &&
+         step * element_bytes(plan.problem.dtype) % 512 == 0;
+}
+
+// Under a stride, strips along W share few loads, so those along the channels lose little.
+bool gains_from_channel_strips(const Plan& plan) {
+  const Relation &h = plan.axes[kH].relation, &w = plan.axes[kW].relation;
+  return plan.problem.layout == Layout::kNDHWC && plan.problem.channels >= 64 &&
+         h.stride * w.stride >= 4 && w.taps <= w.stride + 1 &&
+         (is_crowded(plan) || w.taps <= w.stride);
+}
+
 // Packing pays when it saves many conversions, or makes many loads of a vector hit the cache.
 bool gains_from_packing(const Plan& plan) {
   const Relation &d = plan.axes[kD].relation, &h = plan.axes[kH].relation;
-  const int64_t most_loads = plan.problem.dtype == DType::kFloat32 ? 9 : 8;
+  int64_t most_loads = plan.problem.dtype == DType::kFloat32 ? 9 : 8;
+  if (is_crowded(plan) && d.input_dilation * h.input_dilation == 1) most_loads = 5;
   return d.taps * h.taps > most_loads * d.stride * h.stride;
 }
 
@@ -173,6 +189,12 @@ std::optional<Plan> plan_tile(Plan plan, Family family, bool packed, const Limit
   if (!choose_tile(plan, limits.tile_extent)) return std::nullopt;
   choose_slide(plan);
   if (!plan.packed && !can_skip_packing(plan)) return std::nullopt;
+  plan.along_channels = !plan.packed && !rows && problem.channels % plan.lanes() == 0 &&
+                        limits.along_channels.value_or(gains_from_channel_strips(plan));
+  if (plan.along_channels) {
+    plan.slide = kW;
+    plan.walk = {.phases = plan.axes[kW].relation.input_dilation};
+  }
   return plan;
 }
 
@@ -237,9 +259,9 @@ std::optional<Plan> make_plan(const Problem& problem, const Pass& pass, const Ke
   if (!plan) return plan;
   choose_tasks(*plan, limits);
   // A strided sweep over the tensor itself is one long stream of loads, which the hardware follows
-  // if each takes a whole cache line of float32.
-  if (!plan->packed && d.stride * h.stride * w.stride >= 4 && kernels.lanes == 16)
-    plan->prefetches = false;
+  // if it takes whole cache lines at once.
+  const bool whole_lines = plan->along_channels || (!plan->packed && kernels.lanes == 16);
+  if (whole_lines && d.stride * h.stride * w.stride >= 4) plan->prefetches = false;
   return plan;
 }
 
@@ -256,8 +278,8 @@ LaunchDescription describe(const Plan& plan) {
           result_names(!plan.pass, plan.pass && plan.pass->input, plan.has_weight_gradient(),
                        plan.has_bias_gradient()),
           concat("tile=", d.tile, 'x', h.tile, 'x', w.tile, " channels=", plan.group_channels,
-                 " strips=", "DHW"[plan.slide], plan.packed ? "" : " unpacked", " tasks=", tasks,
-                 " scratch=", scratch, "KiB"),
+                 " strips=", plan.along_channels ? 'C' : "DHW"[plan.slide],
+                 plan.packed ? "" : " unpacked", " tasks=", tasks, " scratch=", scratch, "KiB"),
           {{"tasks", tasks},
            {"scratch_kib", scratch},
            {"tile_height", h.tile},

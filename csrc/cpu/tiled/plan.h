@@ -68,8 +68,9 @@ struct Plan {
   int64_t filter_pitch = 0;  // a vector for each tap, then one for the bias
   int64_t planes_per_sweep = 1;
   bool prefetches = false;
-  bool packed = true;   // sources pass through the ring
-  bool staged = false;  // results and inputs pass through scratch, to be shuffled
+  bool packed = true;           // sources pass through the ring
+  bool along_channels = false;  // unpacked strips, in place of the sliding axis
+  bool staged = false;          // results and inputs pass through scratch, to be shuffled
 
   int64_t groups = 1;
   int64_t tiles = 1;  // of each group, over all samples
@@ -81,6 +82,7 @@ struct Plan {
   bool has_gradients() const { return has_weight_gradient() || has_bias_gradient(); }
   Products products() const;
   const Sweeps& sweeps() const {
+    if (along_channels) return kernels->channel_sweeps[static_cast<int>(problem.dtype)];
     return packed ? kernels->sweeps_for(products()) : kernels->sweeps_for(problem.dtype);
   }
 
@@ -96,11 +98,12 @@ struct Plan {
 
 // Tests change these to reach, on small problems, what only large ones would.
 struct Limits {
-  std::optional<Family> family;    // or the cheaper one
-  std::optional<bool> packed;      // false is only a wish
-  int64_t tile_extent = 256;       // vectors along any axis
-  double task_cycles = 50000;      // below which a task's set-up shows
-  int64_t cached_bytes = 2 << 20;  // tensors this small gain nothing from prefetches
+  std::optional<Family> family;        // or the cheaper one
+  std::optional<bool> packed;          // false is only a wish
+  std::optional<bool> along_channels;  // and so is true
+  int64_t tile_extent = 256;           // vectors along any axis
+  double task_cycles = 50000;          // below which a task's set-up shows
+  int64_t cached_bytes = 2 << 20;      // tensors this small gain nothing from prefetches
 };
 
 std::optional<Plan> make_plan(const Problem& problem, const Pass& pass, const Kernels& kernels,

@@ -178,17 +178,35 @@ void PlaneStrips::assign(const Plan& plan, int64_t channels, const Window& h, co
   groups_.clear();
   strips_.clear();
   strips_.reserve(members_.size() * of_a_member());  // so that the groups' spans stay valid
+  plan.along_channels ? group_by_channels(plan) : group_by_length(plan);
+}
+
+void PlaneStrips::group_by_length(const Plan& plan) {
+  // The ring keeps each member apart, whereas an unpacked sweep streams through whole positions.
+  const size_t adjacent = !plan.packed && plan.family == Family::kLanes ? members_.size() : 1;
   const std::span<const AxisPieces::Piece> pieces = along_.pieces();
   for (auto begin = pieces.begin(), end = begin; begin != pieces.end(); begin = end) {
     while (end != pieces.end() && end->count == begin->count) ++end;
     const size_t first = strips_.size();
-    // The ring keeps each member apart, whereas an unpacked sweep streams through whole positions.
-    const size_t adjacent = !plan.packed && plan.family == Family::kLanes ? members_.size() : 1;
     for (size_t member = 0; member < members_.size(); member += adjacent) {
       add(plan, {begin, end}, std::span(members_).subspan(member, adjacent));
     }
     groups_.push_back({begin->count, std::span(strips_).subspan(first)});
   }
+}
+
+// Each piece is one position, and a strip stands for several members.
+void PlaneStrips::group_by_channels(const Plan& plan) {
+  const int64_t count = std::ssize(members_), longest = plan.sweeps().longest_strip;
+  const auto add_group = [&](int64_t length, std::span<const Strip> firsts) {
+    const size_t first = strips_.size();
+    add(plan, along_.pieces(), firsts);
+    groups_.push_back({length, std::span(strips_).subspan(first)});
+  };
+  const int64_t whole = count / longest;
+  for (int64_t i = 0; i * longest < count; ++i) members_[i] = members_[i * longest];
+  if (whole > 0) add_group(longest, std::span(members_).first(whole));
+  if (count % longest > 0) add_group(count % longest, std::span(members_).subspan(whole, 1));
 }
 
 // In the order of memory, if the strips lie along W.
@@ -218,6 +236,7 @@ void PlaneStrips::add(const Plan& plan, std::span<const AxisPieces::Piece> piece
 }
 
 SlideSteps slide_steps(const Plan& plan) {
+  if (plan.along_channels) return {0, plan.filter_pitch * kFloatBytes, 0, 0};
   const Tiling& tiling = plan.axes[plan.slide];
   const Relation& r = tiling.relation;
   const int64_t period = plan.walk.phases * tiling.lanes;

@@ -63,6 +63,8 @@ class PlaneStrips {
 
   void find_patterns(const Plan& plan);
   void list_members(const Plan& plan, int64_t channels, float* filters);
+  void group_by_length(const Plan& plan);
+  void group_by_channels(const Plan& plan);
   void add(const Plan& plan, std::span<const AxisPieces::Piece> pieces,
            std::span<const Strip> members);
 

@@ -1,0 +1,44 @@
+// An unpacked sweep whose strips are neighbouring vectors of channels at one position. It loads
+// twice for each product, but reads the tensor in order. Strips along W do not, and where positions
+// lie a large power of two apart, their vectors evict each other from the first-level cache.
+#pragma once
+
+#include "cpu/kernels/strip.h"
+
+namespace dwconv3d::cpu {
+
+constexpr int kLongestChannelStrip = 8;
+
+// Runs have one tap, and the weights' pitch is that from one vector of channels to the next.
+template <typename S, typename T, int R>
+void sweep_channels(Sweep& s) {
+  Pitch pitch{s.weight_pitch};
+  for (const Strip& strip : s.strips) {
+    prefetch<S>(s);
+    const auto* const filters = reinterpret_cast<const char*>(strip.weights);
+    typename S::Floats sums[R] = {};
+    if (s.bias != 0) {
+      Strided<S, const float> bias(filters + s.bias, pitch);
+      DWCONV3D_UNROLL
+      for (int i = 0; i < R; ++i) sums[i] = load<S>(bias.at(i));
+    }
+    const auto [begin, end] = *strip.cross_taps;
+    for (const Run* run = strip.runs; begin != end; ++run) {
+      const char* const window = s.window + strip.window + run->window;
+      for (const CrossTap* tap = begin; tap != end; ++tap) {
+        const auto* const vectors = reinterpret_cast<const T*>(window + tap->window);
+        Strided<S, const float> weights(filters + run->weight + tap->weight, pitch);
+        DWCONV3D_UNROLL
+        for (int i = 0; i < R; ++i) {
+          sums[i] = S::fma(load<S>(vectors + i * S::kLanes), load<S>(weights.at(i)), sums[i]);
+        }
+      }
+      if (run->ends_list) break;
+    }
+    auto* const results = reinterpret_cast<T*>(s.results.data + strip.offsets[1]);
+    DWCONV3D_UNROLL
+    for (int i = 0; i < R; ++i) store<S>(results + i * S::kLanes, sums[i]);
+  }
+}
+
+}  // namespace dwconv3d::cpu
