@@ -22,7 +22,7 @@ constexpr double kSmallCycles = 100000;
 // channel at a time out of many interleaved ones.
 double gemm_handicap(const Problem& problem) {
   const bool interleaved = problem.layout == Layout::kNDHWC && problem.channels > 1;
-  return (problem.multiplier >= 8 && !problem.transposed ? 0.95 : 1.2) * (interleaved ? 1.5 : 1);
+  return (problem.multiplier >= 8 && !problem.transposed ? 0.95 : 1.45) * (interleaved ? 1.5 : 1);
 }
 
 Problem simplified(Problem problem, const Mask& mask) {

@@ -99,7 +99,7 @@ double Loops::cycles(int lanes) {
   for (const Loop& loop : loops_) elements *= static_cast<double>(loop.count);
   const Loop &inner = loops_[0], &middle = loops_[1];
   const bool vectors = inner.pitch == 1 && inner.count >= lanes;
-  double each = 1.5;
+  double each = 2.2;
   if (vectors && middle.stride == 1 && middle.count >= lanes) each = 0.8;
   if (vectors && inner.stride <= 1) each = 2.0 / lanes;
   // Where a cache line gives one element, the tensor's lines come from further away.

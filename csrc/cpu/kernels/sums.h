@@ -8,22 +8,33 @@ namespace dwconv3d::cpu {
 // A tile that owns dy beyond every window may have rows of any length, and any number of them.
 template <typename S>
 void add_rows(const float* data, int64_t rows, int64_t pitch, int64_t length, float* sum) {
-  constexpr int64_t kChain = 64;
-  typename S::Floats total{}, recent{};
-  int64_t parts = 0;
+  constexpr int64_t kChain = 64, L = S::kLanes;
+  // Four short chains, which the processor overlaps, and a compensated total.
+  typename S::Floats parts[4] = {}, total{}, lost{};
+  int64_t terms = 0;
+  const auto fold_parts = [&]() __attribute__((always_inline)) {
+    const auto before = total, recent = lost + ((parts[0] + parts[1]) + (parts[2] + parts[3]));
+    total += recent;
+    lost = recent - (total - before);
+    parts[0] = parts[1] = parts[2] = parts[3] = typename S::Floats{};
+    terms = 0;
+  };
   for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t i = 0; i < length;) {
-      // A sum for each piece of a row keeps the chains short, and lets the processor overlap them.
-      typename S::Floats part{};
-      const int64_t end = length < i + kChain * S::kLanes ? length : i + kChain * S::kLanes;
-      for (; i < end; i += S::kLanes) part += load<S>(data + row * pitch + i);
-      recent += part;
-      if (++parts % kChain != 0) continue;
-      const auto before = total;
-      total += recent;
-      recent -= total - before;
+    const float* next = data + row * pitch;
+    int64_t left = length;
+    for (; left > 3 * L; left -= 4 * L, next += 4 * L) {
+      DWCONV3D_UNROLL
+      for (int i = 0; i < 4; ++i) parts[i] += load<S>(next + i * L);
+      if (++terms == kChain) fold_parts();
     }
+    if (left <= 0) continue;
+    DWCONV3D_UNROLL
+    for (int i = 0; i < 3; ++i) {
+      if (left > i * L) parts[i] += load<S>(next + i * L);
+    }
+    if (++terms == kChain) fold_parts();
   }
+  const auto recent = lost + ((parts[0] + parts[1]) + (parts[2] + parts[3]));
   store<S>(sum, load<S>(sum) + (total + recent));
 }
 

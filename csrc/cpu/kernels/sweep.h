@@ -12,14 +12,15 @@ namespace dwconv3d::cpu {
 // The window is float32 scratch with its padding. Any other Source is a tensor's element type.
 struct Packed {};
 
-// A strip needs R sums, K weights and a window vector; with gradients, R inputs and K more sums,
-// and where registers are few the weights stay in memory. Unpacked sweeps are for small kernels.
+// Unpacked sweeps are for small kernels.
 template <typename Source>
 constexpr int kLongestRun = std::is_same_v<Source, Packed> ? 5 : 3;
 
+// A strip needs R sums and a window vector in registers; with gradients, R inputs and K more sums.
+// As many of its K weights as fit join them, and the products load the others.
 template <typename S, Products kProducts>
 constexpr int kLongestStrip =
-    kProducts == Products::kResults ? (S::kRegisters >= 32 ? kMaxStrip : 10)
+    kProducts == Products::kResults ? (S::kRegisters >= 32 ? kMaxStrip : 12)
                                     : (S::kRegisters >= 32 ? 10 : 5);
 
 template <typename S, Products kProducts, typename Source, int R>
@@ -117,14 +118,15 @@ class Sweeper {
                                        Strided<S, const float> filter, Strided<S, float> partials,
                                        const Floats (&inputs)[R], Floats (&sums)[R]) {
     constexpr int kVectors = R + K - 1;
-    constexpr bool kHoldsWeights = (R + K) * (kGradients ? 2 : 1) < S::kRegisters;
+    constexpr int kSpare = S::kRegisters - 1 - R - (kGradients ? R + K : 0);
+    constexpr int kHeld = kResults ? std::min(kSpare, K) : K;
     const float* addresses[K];
     Floats weights[K], gradients[K];
     if constexpr (kResults) {
       DWCONV3D_UNROLL
       for (int k = 0; k < K; ++k) {
         addresses[k] = filter.at(k);
-        if constexpr (kHoldsWeights) weights[k] = keep<S>(load<S>(addresses[k]));
+        if (k < kHeld) weights[k] = keep<S>(load<S>(addresses[k]));
       }
     }
     DWCONV3D_UNROLL
@@ -132,18 +134,18 @@ class Sweeper {
       const bool shared = kProducts == Products::kBoth || (K > 1 && j > 0 && j + 1 < kVectors);
       const Floats loaded = load_window(window.at(j), j, kVectors, run, lanes);
       const Floats v = shared ? keep<S>(loaded) : loaded;
-      // Or the compiler would hold the weights after all, and spill.
-      if constexpr (!kHoldsWeights) asm volatile("" ::: "memory");
+      // Or the compiler would hold all weights, and spill.
+      if constexpr (kHeld < K) asm volatile("" ::: "memory");
       DWCONV3D_UNROLL
       for (int k = 0; k < K; ++k) {
         const int i = j - k;
         if (i < 0 || i >= R) continue;
         if constexpr (kResults) {
-          sums[i] = kHoldsWeights ? S::fma(weights[k], v, sums[i])
-                                  : S::fma(v, load<S>(addresses[k]), sums[i]);
+          sums[i] = k < kHeld ? S::fma(weights[k], v, sums[i])
+                              : S::fma(v, load<S>(addresses[k]), sums[i]);
         }
         if constexpr (kGradients) {
-          gradients[k] = i == 0 ? inputs[i] * v : S::fma(inputs[i], v, gradients[k]);
+          gradients[k] = i == 0 ? inputs[i] * v : S::fma(v, inputs[i], gradients[k]);
         }
       }
     }

@@ -40,12 +40,10 @@ double transfer_cycles(const Plan& plan, const Side& side, const Extent& extent)
            extent.planes * extent.rows * kRowCycles;
   }
   if (plan.problem.layout == Layout::kNDHWC) return extent.all() * 6;
-  // Transposes follow a stream for each lane. They suffer when the planes outgrow the first-level
-  // cache, and again when all streams fall into the same cache sets.
+  // Transposes follow a stream for each lane, and suffer as a tile's planes outgrow the caches.
   const double plane =
       std::min(extent.rows * extent.vectors, real(side.member_pitch / plan.lanes()));
-  const bool aliased = side.strides.channel * element_bytes(plan.problem.dtype) % 4096 == 0;
-  return extent.all() * (6 + (plane > 256 ? (aliased ? 6 : 3) : 0) + (plane > 1024 ? 3 : 0));
+  return extent.all() * (4 + (plane > 256 ? 4 : 0) + (plane > 1024 ? 2 : 0));
 }
 
 // On average. A strip, or a vector along W, has the taps that meet data from any of its results.
@@ -61,6 +59,11 @@ double taps_of_a_result(const Plan& plan, int a) {
 double share_read(const Tiling& axis) {
   const Relation& r = axis.relation;
   return axis.owns_sources ? 1 : std::min(1.0, real(r.span()) / real(r.stride));
+}
+
+// The same for the inputs at results that no tap reaches.
+double share_with_taps(const Tiling& axis) {
+  return std::min(1.0, real(axis.relation.span()) / real(axis.relation.input_dilation));
 }
 
 // How many windows hold each source, on average.
@@ -111,8 +114,10 @@ Cost estimate(const Plan& plan) {
                          share_read(d) * share_read(h);
   const double transfers = plan.packed ? 1 : 0.5;
   const double total =
-      crowding * (transfers * (packing + passes * transfer_cycles(plan, plan.result, results)) +
-                  products * product_cycles(plan, slide, plan.walk)) +
+      crowding *
+          (transfers * (packing + (1 + (passes - 1) * share_with_taps(d) * share_with_taps(h)) *
+                                      transfer_cycles(plan, plan.result, results)) +
+           products * product_cycles(plan, slide, plan.walk)) +
       sweeps * kSweepCycles + lines * kLineCycles + planes * kStepCycles / real(plan.members);
   const double members = real(ceil_div(plan.problem.channels, plan.member_channels()));
   const double filters = real(plan.problem.multiplier * (plan.problem.taps() + 1)) *
