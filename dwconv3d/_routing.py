@@ -2,8 +2,8 @@
 
 They replace the CPU and CUDA kernels of `aten::_convolution`, in which every forward call ends, and
 of `aten::convolution_backward`. Autograd, autocast, tracers and tensor subclasses all lie above
-that, so they see stock PyTorch. Where it is built, a bypass in C++ keeps most other convolutions out
-of Python.
+that, so they see stock PyTorch. Where it is built, a bypass in C++ keeps most other convolutions
+out of Python.
 """
 
 import threading
