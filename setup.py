@@ -248,6 +248,7 @@ class Build(cpp_extension.BuildExtension):
         except RuntimeError:  # How ninja's failures arrive.
             if not ext.optional:
                 raise
+            Path(self.get_ext_fullpath(ext.name)).unlink(missing_ok=True)  # an earlier build's
             say(f"leaving out {ext.name}, a shortcut that does not compile with this torch")
         finally:
             self.build_temp, ext.sources = shared, sources

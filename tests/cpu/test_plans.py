@@ -78,7 +78,7 @@ def test_a_huge_kernel_still_gets_whole_strips():
         ("1x4x2x64x64 k1x33x33", torch.float32, None, "too many taps"),
         ("1x4x32x32x32 k8 s8 p0 m192", torch.float32, PASSES[1], "too many planes"),
         ("1x4x1x2x2 k3 s1x10000x10000 transposed", torch.float32, None, "scratch"),
-        ("8x64x1x32x32 k1x32x32 p0", torch.float32, PASSES[1], "no faster tiling"),
+        ("1x1x32x32x32 k4 s4 p0 m96", torch.float32, PASSES[1], "no faster tiling"),
     ],
 )
 def test_matrix_products_take_what_the_tiled_families_refuse(text, dtype, mask, reason):

@@ -14,6 +14,7 @@ from tests.support.calls import run
 from tests.support.cases import FAMILIES, TENSOR_CORE_LAYERS, each_case, each_layout
 from tests.support.operands import draw, place_all
 from tests.support.oracle import Results, assert_exact, oracle
+from tools.layers import parse_layer
 
 CHANNEL = 1
 POISONS = pytest.mark.parametrize(
@@ -102,6 +103,16 @@ def test_a_weight_spoils_just_its_channel(backend, layer, channels_last):
 @each_case(FAMILIES)
 def test_a_bias_spoils_just_its_output_channel(backend, layer, channels_last):
     check_spread(backend, layer, channels_last, torch.float16, torch.inf, ["bias"], "window")
+
+
+@on(["cpu"])
+@each_layout
+def test_an_infinite_bias_gradient_keeps_its_sign(backend, channels_last):
+    layer = parse_layer("1x8x4x64x64 k3 bias")
+    operands = draw(layer, torch.float32)
+    operands.dy[0, CHANNEL, 0, 0, 0] = -torch.inf
+    results = run(layer, place_all(operands, backend, channels_last), channels_last)
+    assert results.db[CHANNEL] == -torch.inf
 
 
 @on(CUDA_BACKENDS)

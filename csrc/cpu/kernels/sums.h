@@ -5,6 +5,13 @@
 
 namespace dwconv3d::cpu {
 
+// Of `sum = total + term`. Past an infinity there is nothing to compensate, and the difference
+// would be a NaN.
+template <typename S, typename V>
+DWCONV3D_INLINE V rounding_error(V total, V term, V sum) {
+  return sum * 0 == 0 ? term - (sum - total) : V{};
+}
+
 // A tile that owns dy beyond every window may have rows of any length, and any number of them.
 template <typename S>
 void add_rows(const float* data, int64_t rows, int64_t pitch, int64_t length, float* sum) {
@@ -15,7 +22,7 @@ void add_rows(const float* data, int64_t rows, int64_t pitch, int64_t length, fl
   const auto fold_parts = [&]() __attribute__((always_inline)) {
     const auto before = total, recent = lost + ((parts[0] + parts[1]) + (parts[2] + parts[3]));
     total += recent;
-    lost = recent - (total - before);
+    lost = rounding_error<S>(before, recent, total);
     parts[0] = parts[1] = parts[2] = parts[3] = typename S::Floats{};
     terms = 0;
   };
@@ -47,8 +54,7 @@ void fold(void* partial_sums, void* total_sums, int64_t length) {
     const auto partial = load<S>(partials + i), before = load<S>(totals + i);
     const auto after = before + partial;
     store<S>(totals + i, after);
-    // Past an infinity there is nothing to compensate, and the difference would be a NaN.
-    store<S>(partials + i, after * 0 == 0 ? partial - (after - before) : Vector<S, Real>{});
+    store<S>(partials + i, rounding_error<S>(before, partial, after));
   }
 }
 

@@ -14,6 +14,7 @@ constexpr double kSweepCycles = 30;
 constexpr double kLineCycles = 8;
 constexpr double kFilterCycles = 4.5;  // to load one tap's vector
 constexpr double kCachedFloats = 512 * kFloatsPerKiB;
+constexpr double kUsesThatHideAMiss = 64;
 
 double real(int64_t count) { return static_cast<double>(count); }
 
@@ -96,9 +97,13 @@ Cost estimate(const Plan& plan) {
   double products = passes * results.all() * real(plan.source.multiplier);
   for (const int a : {kD, kH, kW}) products *= taps_of_a_result(plan, a);
 
-  // Sweeps that outgrow the second-level cache wait for their weights and windows.
-  const double crowding = std::clamp(real(plan.scratch_floats()) / kCachedFloats, 1.0, 3.0);
+  // Sweeps that outgrow the second-level cache wait for their weights and windows, unless they use
+  // each many times in a plane.
   const auto& [d, h, w] = plan.axes;
+  const double uses = std::min(taps_of_a_result(plan, kH) * taps_of_a_result(plan, kW),
+                               real(h.tile * ceil_div(w.tile, w.lanes)));
+  const double excess = std::clamp(real(plan.scratch_floats()) / kCachedFloats - 1, 0.0, 2.0);
+  const double crowding = 1 + excess * std::min(1.0, kUsesThatHideAMiss / uses);
   const Tiling &slide = plan.axes[plan.slide], &across = plan.axes[kH + kW - plan.slide];
   const double planes = real(h.segments() * w.segments()) * real(d.relation.results);
   const double strips =

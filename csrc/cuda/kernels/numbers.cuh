@@ -80,14 +80,21 @@ DWCONV3D_INLINE Bits<kBytesOf<T> * kCount> to_bits(const Sum<T>* values) {
   }
 }
 
+// For an access that may not be wanted, and then needs neither the tensor nor the index to exist.
+template <typename T, typename Void>
+DWCONV3D_INLINE auto* element_at(Void* tensor, int64_t index) {
+  using Byte = std::conditional_t<std::is_const_v<Void>, const char, char>;
+  return displaced(static_cast<Byte*>(tensor), index * kBytesOf<T>);
+}
+
 template <typename T>
 DWCONV3D_INLINE Sum<T> load_value(const void* tensor, int64_t index, bool wanted = true) {
-  return element<T>(global_load<kBytesOf<T>>(static_cast<const T*>(tensor) + index, wanted), 0);
+  return element<T>(global_load<kBytesOf<T>>(element_at<T>(tensor, index), wanted), 0);
 }
 
 template <typename T>
 DWCONV3D_INLINE void store_value(void* tensor, int64_t index, Sum<T> value, bool wanted = true) {
-  global_store(static_cast<T*>(tensor) + index, to_bits<T, 1>(&value), wanted);
+  global_store(element_at<T>(tensor, index), to_bits<T, 1>(&value), wanted);
 }
 
 // A weight or bias on its way from memory. Nothing waits for the load before value() is called.
@@ -109,7 +116,7 @@ struct PendingParameter {
       load(step_address(static_cast<const char*>(tensor), index, stored_as_float ? 4 : 2),
            stored_as_float, wanted);
     } else {
-      load(static_cast<const T*>(tensor) + index, false, wanted);
+      load(element_at<T>(tensor, index), false, wanted);
     }
   }
 

@@ -59,8 +59,7 @@ class Quads {
   DWCONV3D_INLINE void load(const void* tensor, int width, float (&cells)[kRows][kQuad]) const {
     visit<kRows>(width, [&](auto count, int64_t index, bool wanted, auto cell_of) {
       constexpr int kCount = decltype(count)::value;
-      const auto bits =
-          global_load<kCount * kBytesOf<T>>(static_cast<const T*>(tensor) + index, wanted);
+      const auto bits = global_load<kCount * kBytesOf<T>>(element_at<T>(tensor, index), wanted);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) cell_of(cells, i) = element<T>(bits, i);
     });
@@ -73,7 +72,7 @@ class Quads {
       float values[kCount];
 #pragma unroll
       for (int i = 0; i < kCount; ++i) values[i] = cell_of(cells, i);
-      global_store(static_cast<T*>(tensor) + index, to_bits<T, kCount>(values), wanted);
+      global_store(element_at<T>(tensor, index), to_bits<T, kCount>(values), wanted);
     });
   }
 
