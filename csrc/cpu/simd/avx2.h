@@ -33,7 +33,12 @@ struct Avx2 {
 #endif
   }
 
-  DWCONV3D_INLINE static Words extend(Shorts v) { return Words(_mm256_cvtepu16_epi32(v)); }
+  // The broadcast is part of a load, which leaves one shuffle in place of a widening and a shift.
+  DWCONV3D_INLINE static Floats from_bfloat16(Shorts v) {
+    constexpr Words kUpperHalves{0x01008080, 0x03028080, 0x05048080, 0x07068080,
+                                 0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080};
+    return Floats(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(v), __m256i(kUpperHalves)));
+  }
   DWCONV3D_INLINE static Shorts truncate(Words v) {
     return _mm_packus_epi32(_mm256_castsi256_si128(__m256i(v)),
                             _mm256_extracti128_si256(__m256i(v), 1));

@@ -23,8 +23,8 @@ struct Avx512 {
   }
 
   // The all-lanes mask costs nothing, and avoids false warnings from GCC 12's unmasked forms.
-  DWCONV3D_INLINE static Words extend(Shorts v) {
-    return Words(_mm512_maskz_cvtepu16_epi32(0xffff, v));
+  DWCONV3D_INLINE static Floats from_bfloat16(Shorts v) {
+    return Floats(Words(_mm512_maskz_cvtepu16_epi32(0xffff, v)) << 16);
   }
   DWCONV3D_INLINE static Shorts truncate(Words v) {
     return _mm512_maskz_cvtepi32_epi16(0xffff, __m512i(v));

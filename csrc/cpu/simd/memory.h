@@ -22,7 +22,7 @@ DWCONV3D_INLINE Vector<S, T> decode(Stored<S, T> v) {
   if constexpr (std::is_same_v<T, Half>) {
     return S::from_half(v);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
-    return typename S::Floats(S::extend(v) << 16);
+    return S::from_bfloat16(v);
   } else {
     return v;
   }

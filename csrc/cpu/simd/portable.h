@@ -21,7 +21,9 @@ struct Portable {
   using Shorts = uint16_t __attribute__((vector_size(8)));
 
   // Between 16 and 32 bits a lane; `truncate` is given values that fit.
-  DWCONV3D_INLINE static Words extend(Shorts v) { return __builtin_convertvector(v, Words); }
+  DWCONV3D_INLINE static Floats from_bfloat16(Shorts v) {
+    return Floats(__builtin_convertvector(v, Words) << 16);
+  }
   DWCONV3D_INLINE static Shorts truncate(Words v) { return __builtin_convertvector(v, Shorts); }
 
 #ifdef __aarch64__
@@ -36,7 +38,7 @@ struct Portable {
   // These two are the conversions of scalar.h, with selects for branches.
   DWCONV3D_INLINE static Floats from_half(Shorts v) {
     using Ints = int32_t __attribute__((vector_size(16)));
-    const Words word = extend(v), magnitude = word & 0x7fff;
+    const Words word = __builtin_convertvector(v, Words), magnitude = word & 0x7fff;
     const Floats subnormal = __builtin_convertvector(Ints(magnitude), Floats) * 0x1p-24F;
     Words bits = (magnitude << 13) + (112U << 23);
     bits = magnitude >= 0x7c00 ? bits | 0x7f800000 : bits;

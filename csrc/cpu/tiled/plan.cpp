@@ -17,6 +17,7 @@ constexpr double kMaxTasks = 256;
 
 // A sweep takes as many planes as keep its weights and window in the first-level cache.
 constexpr int64_t kSweepTaps = 64;
+constexpr int64_t kCachedFilters = 40 * kFloatsPerKiB;
 // A result is a float32 sum of float32 sums over planes; these bound the length of both.
 constexpr int64_t kMaxPlaneTaps = 1024;
 constexpr int64_t kMaxPlanes = 1024;
@@ -34,6 +35,12 @@ std::array<Relation, 3> relate_axes(const Problem& problem, bool forward) {
     if (!axes[kW].is_identity() || !axes[a].is_identity()) break;
     axes[kW].results = axes[kW].sources *= axes[a].sources;
     axes[a].results = axes[a].sources = 1;
+  }
+  // The march costs too much for small planes, so a filter along D alone then lies along H.
+  const int64_t small_plane = problem.layout == Layout::kNCDHW ? 512 : 8;
+  if (axes[kH].is_identity() && axes[kH].sources == 1 && axes[kW].is_identity() &&
+      axes[kW].sources <= small_plane) {
+    std::swap(axes[kD], axes[kH]);
   }
   split_into_lattices(axes[kD]);
   split_into_lattices(axes[kH]);
@@ -158,18 +165,22 @@ void choose_tasks(Plan& plan, const Limits& limits) {
   }
 }
 
-// In NDHWC a group should be a few whole cache lines long, or hold all channels where positions do
-// not start on a line. Large kernels have time to fetch, and need the cache for their windows;
-// unpacked sweeps have no ring to keep there, and stream best through whole positions.
+// In NDHWC a group should be a few whole cache lines long, or hold all of a few channels where
+// positions do not start on a line. Large kernels have time to fetch, and need the cache for their
+// windows; unpacked sweeps have no ring to keep there, and stream best through whole positions, as
+// long as the filters stay near the first-level cache.
 int64_t group_members(const Plan& plan) {
   const Problem& problem = plan.problem;
   const int64_t lanes = plan.lanes();
   if (problem.layout == Layout::kNCDHW) return 1;
   if (plan.family == Family::kRows) return problem.channels;
   const int64_t bytes = element_bytes(problem.dtype);
-  int64_t channels = problem.channels * bytes % 64 == 0 ? 64 : 128;
+  int64_t channels = problem.channels * bytes % 64 == 0 || problem.channels > 128 ? 64 : 128;
   if (problem.taps() >= 125) channels = (problem.taps() > 1024 ? 32 : 64) / bytes;
-  if (!plan.packed) channels = 512;
+  if (!plan.packed) {
+    const bool cached = problem.channels * (problem.taps() + 1) <= kCachedFilters;
+    channels = cached ? 512 : 256 / bytes;
+  }
   const int64_t vectors = ceil_div(problem.channels, lanes);
   return ceil_div(vectors, ceil_div(vectors, std::max<int64_t>(channels / lanes, 1)));
 }
@@ -261,7 +272,8 @@ std::optional<Plan> make_plan(const Problem& problem, const Pass& pass, const Ke
   // A strided sweep over the tensor itself is one long stream of loads, which the hardware follows
   // if it takes whole cache lines at once.
   const bool whole_lines = plan->along_channels || (!plan->packed && kernels.lanes == 16);
-  if (whole_lines && d.stride * h.stride * w.stride >= 4) plan->prefetches = false;
+  if (whole_lines && plan->groups == 1 && d.stride * h.stride * w.stride >= 4)
+    plan->prefetches = false;
   return plan;
 }
 
