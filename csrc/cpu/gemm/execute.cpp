@@ -53,7 +53,9 @@ class Worker {
         filter_rows_(plan.filter_tile) {}
 
   void run(int64_t task) {
-    const int64_t index = task / plan_.parts, part = task % plan_.parts;
+    const bool by_part = plan_.interleaves_channels();
+    const int64_t index = by_part ? task % plan_.result_tiles() : task / plan_.parts;
+    const int64_t part = by_part ? task / plan_.result_tiles() : task % plan_.parts;
     const Tile tile = result_tile(index);
     count_ = filters_of(plan_.result, tile) * volume(tile.box.size);
     has_totals_ = false;
@@ -81,7 +83,7 @@ class Worker {
     const int64_t filter_tiles = plan_.result == kFine ? 1 : plan_.filter_tiles();
     const int64_t first_filter = index % filter_tiles * plan_.filter_tile;
     index /= filter_tiles;
-    if (plan_.problem.layout == Layout::kNDHWC) {
+    if (plan_.interleaves_channels()) {
       return {index % plan_.channels, first_filter, tiles[index / plan_.channels]};
     }
     return {index / tiles.count(), first_filter, tiles[index % tiles.count()]};

@@ -16,8 +16,11 @@ constexpr int64_t kCachedBytes = 12 << 10;  // that stay in the first-level cach
 constexpr int64_t kAdjacentBytes = 256;  // of one position, that a channels-last store should fill
 constexpr int64_t kMaxVectors = 512;     // of a tile: the terms of a lane's dot product
 constexpr int64_t kSlack = 16;           // cells after a buffer, for its last vector
-constexpr double kMaxTasks = 32;         // worth cutting a result for
-constexpr double kRoundCycles = 500;     // to set up one product of tiles
+constexpr int64_t kPartBytes = 1 << 19;  // of activations, that stay in cache
+constexpr int64_t kMaxParts = 64;        // which are added without compensation
+constexpr int64_t kPartSumBytes = 4 << 20;  // for all tasks together
+constexpr double kMaxTasks = 32;            // worth cutting a result for
+constexpr double kRoundCycles = 500;        // to set up one product of tiles
 
 double real(int64_t count) { return static_cast<double>(count); }
 
@@ -192,6 +195,17 @@ double estimate(const Plan& plan) {
   return cycles * real(plan.channels);
 }
 
+// Interleaved channels share their cache lines, so dw goes through all of them part by part.
+int64_t cached_parts(const Plan& plan) {
+  const Problem& problem = plan.problem;
+  if (plan.product != Product::kGradWeight || !plan.interleaves_channels()) return 1;
+  const int64_t elements = problem.batch * (problem.channels * problem.input_volume() +
+                                            problem.filters() * problem.output_volume());
+  const int64_t sums = plan.result_tiles() * plan.tile_cells(plan.result) * plan.cell_bytes();
+  return std::min(
+      {elements * element_bytes(problem.dtype) / kPartBytes, kMaxParts, kPartSumBytes / sums});
+}
+
 }  // namespace
 
 int64_t Operand::offset(int64_t channel, int64_t filter, const Extents& at) const {
@@ -245,7 +259,8 @@ Plan make_plan(const Problem& problem, Product product, const Kernels& kernels,
   if (plan.result != kFine) {
     const int64_t terms = plan.ranges[plan.result == kByRow ? kByColumn : kByRow].tiles().count();
     const double parts = wanted_tasks(plan.cycles, limits) / real(plan.result_tiles());
-    plan.parts = std::clamp<int64_t>(static_cast<int64_t>(parts), 1, terms);
+    plan.parts =
+        std::clamp<int64_t>(std::max(static_cast<int64_t>(parts), cached_parts(plan)), 1, terms);
   }
   return plan;
 }

@@ -64,6 +64,7 @@ struct Plan {
   double cycles = 0;
 
   const GemmKernels& gemm() const { return kernels->gemm_for(problem.dtype); }
+  bool interleaves_channels() const { return problem.layout == Layout::kNDHWC && channels > 1; }
   int cell_bytes() const { return problem.dtype == DType::kFloat64 ? 8 : 4; }
   int64_t filter_tiles() const { return ceil_div(filters, filter_tile); }
   int64_t result_tiles() const;

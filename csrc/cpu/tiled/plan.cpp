@@ -262,7 +262,9 @@ std::optional<Plan> make_plan(const Problem& problem, const Pass& pass, const Ke
       kSweepTaps / (ceil_div(h.taps, h.input_dilation) * ceil_div(w.taps, w.input_dilation)), 1);
   const int64_t elements =
       problem.batch * (common.source.strides.sample + common.result.strides.sample);
-  common.prefetches = elements * element_bytes(problem.dtype) > limits.cached_bytes;
+  // Planes of a few elements would ask for each cache line many times over.
+  const int64_t plane = std::max(common.source.strides.axes[kD], common.result.strides.axes[kD]);
+  common.prefetches = elements * element_bytes(problem.dtype) > limits.cached_bytes && plane >= 8;
 
   std::optional<Plan> plan = plan_family(common, Family::kRows, limits);
   const std::optional<Plan> lanes = plan_family(common, Family::kLanes, limits);
