@@ -83,6 +83,7 @@ inline Trial random_trial(Dice& dice, int64_t budget) {
                     dice.among({0, 1 << 30})};
     trial.gemm_limits = {dice.one_in(2),
                          dice.among({0, 0, 1, 2, 5}),
+                         !dice.one_in(3),
                          dice.among({3, 16, 256, 256}),
                          dice.among({20, 100, 2048, 2048}),
                          dice.among({3, 128, 128}),

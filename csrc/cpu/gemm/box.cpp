@@ -76,7 +76,7 @@ void Loops::arrange() {
 void Loops::run(Kernel kernel, void* tensor, int element_bytes, void* scratch, int cell_bytes) {
   arrange();
   const Copy copy{loops_[2], loops_[1], loops_[0]};
-  std::array<int64_t, 2 * kAxes> index{};
+  std::array<int64_t, kMostLoops> index{};
   int64_t offset = 0, position = 0;
   while (true) {
     kernel(copy, static_cast<std::byte*>(tensor) + offset * element_bytes,

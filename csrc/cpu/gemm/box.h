@@ -54,9 +54,11 @@ class Loops {
   double cycles(int lanes);
 
  private:
+  static constexpr int kMostLoops = 2 * kAxes + 1;  // a window's phases and cells, and channels
+
   void arrange();
 
-  std::array<Loop, 2 * kAxes> loops_{};
+  std::array<Loop, kMostLoops> loops_{};
   int count_ = 0;
 };
 

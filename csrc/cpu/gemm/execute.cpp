@@ -26,7 +26,7 @@ struct Tensors {
 };
 
 struct Tile {
-  int64_t channel = -1;
+  int64_t channel = -1;  // the first
   int64_t first_filter = 0;
   Box box;
 
@@ -46,6 +46,7 @@ class Worker {
         tensors_(tensors),
         parts_(parts),
         gemm_(plan.gemm()),
+        pitches_{plan.tile_cells(kFine), plan.tile_cells(kByRow), plan.tile_cells(kByColumn)},
         cells_{take(scratch, kFine), take(scratch, kByRow), take(scratch, kByColumn)},
         totals_(take(scratch, plan.result)),
         sums_(cells_[plan.result]),
@@ -57,7 +58,9 @@ class Worker {
     const int64_t index = by_part ? task % plan_.result_tiles() : task / plan_.parts;
     const int64_t part = by_part ? task / plan_.result_tiles() : task % plan_.parts;
     const Tile tile = result_tile(index);
-    count_ = filters_of(plan_.result, tile) * volume(tile.box.size);
+    channels_ = std::min(plan_.channel_tile, plan_.channels - tile.channel);
+    count_ = (channels_ - 1) * pitches_[plan_.result] +
+             filters_of(plan_.result, tile) * volume(tile.box.size);
     has_totals_ = false;
     if (tensors_.bias != nullptr && part == 0) {
       copy(gemm_.load, const_cast<void*>(tensors_.bias), plan_.bias, plan_.result, tile);
@@ -74,7 +77,12 @@ class Worker {
 
  private:
   std::byte* take(std::byte*& scratch, Role role) const {
-    return std::exchange(scratch, scratch + plan_.tile_cells(role) * plan_.cell_bytes());
+    return std::exchange(scratch,
+                         scratch + plan_.channel_tile * pitches_[role] * plan_.cell_bytes());
+  }
+
+  std::byte* cells_of(Role role, int64_t channel) const {
+    return cells_[role] + channel * pitches_[role] * plan_.cell_bytes();
   }
 
   // Consecutive tiles share a window, or else cache lines.
@@ -84,7 +92,8 @@ class Worker {
     const int64_t first_filter = index % filter_tiles * plan_.filter_tile;
     index /= filter_tiles;
     if (plan_.interleaves_channels()) {
-      return {index % plan_.channels, first_filter, tiles[index / plan_.channels]};
+      const int64_t groups = plan_.channel_tiles();
+      return {index % groups * plan_.channel_tile, first_filter, tiles[index / groups]};
     }
     return {index / tiles.count(), first_filter, tiles[index % tiles.count()]};
   }
@@ -100,6 +109,7 @@ class Worker {
     Loops loops;
     const int64_t cells = loops.add_dense(tile.box.size, operand.strides);
     loops.add(filters_of(role, tile), operand.filter_stride, cells);
+    loops.add(channels_, operand.channel_stride, pitches_[role]);
     const int bytes = element_bytes(operand.dtype);
     const int64_t offset = operand.offset(tile.channel, tile.first_filter, tile.box.first);
     loops.run(kernel, static_cast<std::byte*>(tensor) + offset * bytes, bytes, cells_[role],
@@ -112,16 +122,16 @@ class Worker {
   }
 
   // The window, the tile by columns and the tile by rows.
-  Gemm product(const Tile& by_column) {
-    Gemm product = window_.product();
+  Gemm product(const Tile& by_column, int64_t channel) {
+    Gemm product = window_.product(channel);
     const int64_t columns = volume(by_column.box.size);
     for (int64_t j = 0; j < plan_.filter_tile; ++j) {
       filter_rows_[j] = static_cast<int32_t>(j * columns);
     }
-    product.out.data = cells_[kByColumn];
+    product.out.data = cells_of(kByColumn, channel);
     product.out.rows = filter_rows_.data();
     product.out.row_count = static_cast<int>(filters_of(kByColumn, by_column));
-    product.scalars = cells_[kByRow];
+    product.scalars = cells_of(kByRow, channel);
     return product;
   }
 
@@ -151,11 +161,13 @@ class Worker {
       if (place != loaded_window_) {
         loaded_window_ = {};
         if (!window_.place(rows.box, columns.box, {{}, plan_.ranges[kFine].size})) continue;
-        window_.load(source, fine);
+        window_.load(source, fine, channels_);
         loaded_window_ = place;
       }
       load(other, term);
-      (by_row ? gemm_.dot : gemm_.multiply)(product(columns));
+      for (int64_t channel = 0; channel < channels_; ++channel) {
+        (by_row ? gemm_.dot : gemm_.multiply)(product(columns, channel));
+      }
       if (++rounds % kRoundsPerFold == 0) fold();
     }
   }
@@ -178,10 +190,10 @@ class Worker {
   // A fine result is the sum of the windows that overlap it: col2im.
   void scatter(const Tile& result) {
     const Range &rows = plan_.ranges[kByRow], &columns = plan_.ranges[kByColumn];
-    Extents pitches{};
+    Operand sums{plan_.cell_bytes() == 8 ? DType::kFloat64 : DType::kFloat32, pitches_[kFine]};
     int64_t overlap = 1;  // the most rows of a tile that meet one cell
     for (int64_t a = kAxes - 1, pitch = 1; a >= 0; pitch *= result.box.size[a--]) {
-      pitches[a] = pitch;
+      sums.strides[a] = pitch;
       const int64_t period = columns.step[a] / std::gcd(rows.step[a], columns.step[a]);
       overlap *= std::min(ceil_div(rows.tile[a], period), columns.size[a]);
     }
@@ -199,11 +211,13 @@ class Worker {
           if (!window_.place(by_row.box, by_column.box, result.box)) continue;
           load(kByRow, by_row);
           load(kByColumn, by_column);
-          window_.clear();
-          Gemm backwards = product(by_column);
-          std::swap(backwards.in, backwards.out);
-          gemm_.multiply(backwards);
-          window_.add_to(sums_, pitches);
+          window_.clear(channels_);
+          for (int64_t channel = 0; channel < channels_; ++channel) {
+            Gemm backwards = product(by_column, channel);
+            std::swap(backwards.in, backwards.out);
+            gemm_.multiply(backwards);
+          }
+          window_.add_to(sums_, sums, channels_);
         }
         if (folds && column_tiles.count() > 0) terms += overlap;
         if (terms >= kTermsPerFold) {
@@ -218,7 +232,7 @@ class Worker {
 
   void fold() {
     if (!std::exchange(has_totals_, true)) {
-      std::memset(totals_, 0, plan_.tile_cells(plan_.result) * plan_.cell_bytes());
+      std::memset(totals_, 0, plan_.sum_bytes());
     }
     gemm_.fold(sums_, totals_, count_);
   }
@@ -226,7 +240,7 @@ class Worker {
   void add_to_sums(void* terms) const { gemm_.add({{{}, {}, {count_, 1, 1}}}, sums_, terms); }
 
   bool joins_parts(int64_t index, int64_t part) {
-    const int64_t bytes = plan_.tile_cells(plan_.result) * plan_.cell_bytes();
+    const int64_t bytes = plan_.sum_bytes();
     std::byte* const first = &parts_.sums[index * plan_.parts * bytes];
     std::memcpy(first + part * bytes, sums_, count_ * plan_.cell_bytes());
     if (++parts_.arrived[index] < plan_.parts) return false;
@@ -239,13 +253,15 @@ class Worker {
   const Tensors& tensors_;
   Parts& parts_;
   const GemmKernels& gemm_;
+  const std::array<int64_t, 3> pitches_;   // by Role, from one channel to the next
   const std::array<std::byte*, 3> cells_;  // by Role
   std::byte* const totals_;
   std::byte* const sums_;
   Window window_;
   std::vector<int32_t> filter_rows_;
 
-  int64_t count_ = 0;  // of the sums
+  int64_t channels_ = 0;
+  int64_t count_ = 0;  // of the sums, with the unused cells between channels
   bool has_totals_ = false;
   std::array<Tile, 3> loaded_;
   std::tuple<int64_t, Box, Box> loaded_window_;
@@ -260,8 +276,7 @@ void run(const Plan& plan, const void* fine, const void* weight, const void* coa
   const int64_t tasks = plan.result_tiles() * plan.parts;
   Parts parts;
   if (plan.parts > 1) {
-    parts = {allocate<std::byte>(tasks * plan.tile_cells(plan.result) * plan.cell_bytes(),
-                                 "partial sums"),
+    parts = {allocate<std::byte>(tasks * plan.sum_bytes(), "partial sums"),
              std::vector<std::atomic<int64_t>>(plan.result_tiles())};
   }
   share_tasks(threads, tasks, [&](Tasks& drawn) {

@@ -19,8 +19,9 @@ constexpr int64_t kSlack = 16;           // cells after a buffer, for its last v
 constexpr int64_t kPartBytes = 1 << 19;  // of activations, that stay in cache
 constexpr int64_t kMaxParts = 64;        // which are added without compensation
 constexpr int64_t kPartSumBytes = 4 << 20;  // for all tasks together
-constexpr double kMaxTasks = 32;            // worth cutting a result for
-constexpr double kRoundCycles = 500;        // to set up one product of tiles
+constexpr int64_t kGroupedMultiplier = 4;  // above it, one channel's filters fill their cache lines
+constexpr double kMaxTasks = 32;           // worth cutting a result for
+constexpr double kRoundCycles = 500;       // to set up one product of tiles
 
 double real(int64_t count) { return static_cast<double>(count); }
 
@@ -95,9 +96,11 @@ void choose_fine_tile(Plan& plan, const Limits& limits) {
   Range& fine = plan.ranges[kFine];
   const double products = real(plan.channels * plan.filters * volume(plan.ranges[kByRow].size)) *
                           real(volume(plan.ranges[kByColumn].size));
-  const double cuts = wanted_tasks(products / plan.gemm().lanes, limits) / real(plan.channels);
+  const double cuts =
+      wanted_tasks(products / plan.gemm().lanes, limits) / real(plan.channel_tiles());
   const auto share = static_cast<int64_t>(real(volume(fine.size)) / std::max(cuts, 1.0));
-  fine.tile = fit_tile(fine.size, std::min(std::max(share, limits.fine / 8), limits.fine), 1);
+  const int64_t most = ceil_div(limits.fine, plan.channel_tile);
+  fine.tile = fit_tile(fine.size, std::clamp(share, ceil_div<int64_t>(most, 8), most), 1);
 }
 
 // Rows that reach far beyond a fine tile would bring many columns that miss it.
@@ -125,8 +128,9 @@ Extents most_columns(const Plan& plan) {
 void choose_tiles(Plan& plan, int expanded_axes, const Limits& limits) {
   Range &rows = plan.ranges[kByRow], &columns = plan.ranges[kByColumn];
   const Extents row_size = most_rows(plan), column_size = most_columns(plan);
+  const int64_t cells = kTileCells / plan.channel_tile;
   int64_t row_budget = limits.rows;
-  int64_t column_budget = std::min(limits.columns, kTileCells / plan.filter_tile);
+  int64_t column_budget = std::min(limits.columns, cells / plan.filter_tile);
   while (true) {
     rows.tile = fit_tile(row_size, row_budget, 1);
     columns.tile = fit_tile(column_size, column_budget, plan.gemm().lanes);
@@ -138,7 +142,7 @@ void choose_tiles(Plan& plan, int expanded_axes, const Limits& limits) {
     }
     const WindowShape window(plan, rows.tile, columns.tile);
     const bool is_long = window.vectors() > kMaxVectors;
-    if (window.most_cells() <= kTileCells + kTileCells / 4 && !is_long) return;
+    if (window.most_cells() <= cells + cells / 4 && !is_long) return;
     const bool has_more_rows = !is_long && volume(rows.tile) > volume(columns.tile) / 2;
     (has_more_rows ? row_budget : column_budget) =
         volume((has_more_rows ? rows : columns).tile) / 2;
@@ -161,7 +165,8 @@ double estimate(const Plan& plan) {
     Loops loops;
     const int64_t cells = loops.add_dense(plan.ranges[role].tile, plan.operands[role].strides);
     if (role != kFine) loops.add(plan.filter_tile, plan.operands[role].filter_stride, cells);
-    return loops.cycles(lanes);
+    loops.add(plan.channel_tile, plan.operands[role].channel_stride, plan.tile_cells(role));
+    return loops.cycles(lanes) / real(plan.channel_tile);
   };
 
   double round = 0;
@@ -192,50 +197,11 @@ double estimate(const Plan& plan) {
     cycles += real(plan.ranges[kFine].tiles().count()) *
               (copy_cycles(kFine) + real(volume(plan.ranges[kFine].tile)) / lanes);
   }
-  return cycles * real(plan.channels);
+  return cycles * real(plan.channel_tiles() * plan.channel_tile);
 }
 
-// Interleaved channels share their cache lines, so dw goes through all of them part by part.
-int64_t cached_parts(const Plan& plan) {
-  const Problem& problem = plan.problem;
-  if (plan.product != Product::kGradWeight || !plan.interleaves_channels()) return 1;
-  const int64_t elements = problem.batch * (problem.channels * problem.input_volume() +
-                                            problem.filters() * problem.output_volume());
-  const int64_t sums = plan.result_tiles() * plan.tile_cells(plan.result) * plan.cell_bytes();
-  return std::min(
-      {elements * element_bytes(problem.dtype) / kPartBytes, kMaxParts, kPartSumBytes / sums});
-}
-
-}  // namespace
-
-int64_t Operand::offset(int64_t channel, int64_t filter, const Extents& at) const {
-  return std::inner_product(at.begin(), at.end(), strides.begin(),
-                            origin + channel * channel_stride + filter * filter_stride);
-}
-
-int64_t Plan::result_tiles() const {
-  return channels * ranges[result].tiles().count() * (result == kFine ? 1 : filter_tiles());
-}
-
-int64_t Plan::tile_cells(Role role) const {
-  return round_up((role == kFine ? 1 : filter_tile) * volume(ranges[role].tile), kSlack) + kSlack;
-}
-
-// A tile of each tensor, the totals of the result's, and the window.
-int64_t Plan::scratch_cells() const {
-  return tile_cells(kFine) + tile_cells(kByRow) + tile_cells(kByColumn) + tile_cells(result) +
-         WindowShape(*this, ranges[kByRow].tile, ranges[kByColumn].tile).most_cells();
-}
-
-Plan make_plan(const Problem& problem, Product product, const Kernels& kernels,
-               const Limits& limits) {
-  Plan common = describe_product(problem, product, kernels);
-  common.filter_tile =
-      std::min(common.filters,
-               round_up<int64_t>(ceil_div(common.filters, ceil_div(common.filters, limits.filters)),
-                                 std::min<int64_t>(limits.filters, 4)));
+Plan cheapest_tiling(Plan common, const Limits& limits) {
   if (common.result == kFine) choose_fine_tile(common, limits);
-
   std::optional<Plan> best;
   for (const bool taps_in_lanes : {false, true}) {
     if (limits.taps_in_lanes.value_or(taps_in_lanes) != taps_in_lanes) continue;
@@ -248,8 +214,58 @@ Plan make_plan(const Problem& problem, Product product, const Kernels& kernels,
       if (!best || plan.cycles < best->cycles) best = plan;
     }
   }
+  return best.value_or(common);
+}
 
-  Plan plan = best.value_or(common);
+// Interleaved channels share their cache lines, so dw goes through all of them part by part.
+int64_t cached_parts(const Plan& plan) {
+  const Problem& problem = plan.problem;
+  if (plan.product != Product::kGradWeight || !plan.interleaves_channels()) return 1;
+  const int64_t elements = problem.batch * (problem.channels * problem.input_volume() +
+                                            problem.filters() * problem.output_volume());
+  const int64_t sums = plan.result_tiles() * plan.sum_bytes();
+  return std::min(
+      {elements * element_bytes(problem.dtype) / kPartBytes, kMaxParts, kPartSumBytes / sums});
+}
+
+}  // namespace
+
+int64_t Operand::offset(int64_t channel, int64_t filter, const Extents& at) const {
+  return std::inner_product(at.begin(), at.end(), strides.begin(),
+                            origin + channel * channel_stride + filter * filter_stride);
+}
+
+int64_t Plan::result_tiles() const {
+  return channel_tiles() * ranges[result].tiles().count() * (result == kFine ? 1 : filter_tiles());
+}
+
+int64_t Plan::tile_cells(Role role) const {
+  return round_up((role == kFine ? 1 : filter_tile) * volume(ranges[role].tile), kSlack) + kSlack;
+}
+
+int64_t Plan::window_cells() const {
+  return WindowShape(*this, ranges[kByRow].tile, ranges[kByColumn].tile).most_cells();
+}
+
+// A tile of each tensor, the totals of the result's, and the window.
+int64_t Plan::scratch_cells() const {
+  return channel_tile * (tile_cells(kFine) + tile_cells(kByRow) + tile_cells(kByColumn) +
+                         tile_cells(result) + window_cells());
+}
+
+Plan make_plan(const Problem& problem, Product product, const Kernels& kernels,
+               const Limits& limits) {
+  Plan common = describe_product(problem, product, kernels);
+  common.filter_tile =
+      std::min(common.filters,
+               round_up<int64_t>(ceil_div(common.filters, ceil_div(common.filters, limits.filters)),
+                                 std::min<int64_t>(limits.filters, 4)));
+  Plan plan = cheapest_tiling(common, limits);
+  if (common.interleaves_channels() && problem.multiplier <= kGroupedMultiplier) {
+    common.channel_tile = std::min<int64_t>(common.channels, std::max(common.gemm().lanes, 8));
+    const Plan grouped = cheapest_tiling(common, limits);
+    if (limits.groups_channels.value_or(grouped.cycles < plan.cycles)) plan = grouped;
+  }
   if (plan.result == kByColumn && plan.ranges[kByRow].tiles().count() == 1) {
     // One window serves all the filters, so they can go a few at a time.
     const int64_t bytes = volume(plan.ranges[kByColumn].tile) * plan.cell_bytes();
@@ -274,7 +290,7 @@ LaunchDescription describe(const Plan& plan) {
                        plan.product == kGradWeight, plan.product == kGradBias),
           concat("lanes=", plan.taps_in_lanes ? "taps" : "positions", " tile=", plan.filter_tile,
                  'x', volume(plan.ranges[kByRow].tile), 'x', volume(plan.ranges[kByColumn].tile),
-                 " tasks=", tasks, " scratch=", scratch, "KiB"),
+                 " channels=", plan.channel_tile, " tasks=", tasks, " scratch=", scratch, "KiB"),
           {{"tasks", tasks}, {"scratch_kib", scratch}, {"cycles", plan.cycles}}};
 }
 

@@ -1,4 +1,4 @@
-// Any pass as matrix products with an implicit im2col matrix, one input channel at a time.
+// Any pass as matrix products with an implicit im2col matrix, for each input channel.
 //
 // Element (row, column) of that matrix is the fine tensor at `row * row step + column * column step
 // - padding`. Vectors run along the columns. Either the rows are the taps and the columns the
@@ -52,7 +52,8 @@ struct Plan {
   Operand bias{};                     // indexed like the result
   Extents padding{};
   int64_t channels = 1;
-  int64_t filters = 1;  // of a channel in a plain layer; 1 in a transposed one
+  int64_t channel_tile = 1;  // interleaved channels that are copied together
+  int64_t filters = 1;       // of a channel in a plain layer; 1 in a transposed one
   int64_t filter_tile = 1;
 
   // Along each axis, rows `period` apart are the same cells of a window, `shift` further on. Where
@@ -66,17 +67,23 @@ struct Plan {
   const GemmKernels& gemm() const { return kernels->gemm_for(problem.dtype); }
   bool interleaves_channels() const { return problem.layout == Layout::kNDHWC && channels > 1; }
   int cell_bytes() const { return problem.dtype == DType::kFloat64 ? 8 : 4; }
+  int64_t channel_tiles() const { return ceil_div(channels, channel_tile); }
   int64_t filter_tiles() const { return ceil_div(filters, filter_tile); }
   int64_t result_tiles() const;
-  // The most cells that a tile of this tensor takes in scratch.
+  // The most cells that one channel's tile of this tensor, or its window, takes in scratch.
   int64_t tile_cells(Role role) const;
+  int64_t window_cells() const;
+  int64_t sum_bytes() const {
+    return channel_tile * tile_cells(result) * cell_bytes();
+  }  // of a task
   int64_t scratch_cells() const;
 };
 
 // Tests change these to reach, on small problems, what only large ones would.
 struct Limits {
-  std::optional<bool> taps_in_lanes;  // or the cheaper way
-  std::optional<int> expanded_axes;   // the inner ones that get a true im2col
+  std::optional<bool> taps_in_lanes;    // or the cheaper way
+  std::optional<int> expanded_axes;     // the inner ones that get a true im2col
+  std::optional<bool> groups_channels;  // true is only a wish
   int64_t rows = 256;
   int64_t columns = 2048;
   int64_t filters = 128;

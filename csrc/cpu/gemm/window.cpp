@@ -67,7 +67,12 @@ double WindowShape::copy_cycles(const Plan& plan) const {
     add(phases[a], kByRow, phase_pitch[a]);
     add(cells[a], kByColumn, cell_pitch[a]);
   }
-  return loops.cycles(static_cast<int>(lanes)) + static_cast<double>(ceil_div(size(), lanes));
+  if (plan.result != kFine) {
+    loops.add(plan.channel_tile, plan.operands[kFine].channel_stride, most_cells());
+  }
+  const auto channels = static_cast<double>(plan.result == kFine ? 1 : plan.channel_tile);
+  return loops.cycles(static_cast<int>(lanes)) / channels +
+         static_cast<double>(ceil_div(size(), lanes));
 }
 
 bool Window::place(const Box& rows, const Box& columns, const Box& bounds) {
@@ -128,20 +133,25 @@ void Window::make_tables() {
   }
 }
 
-void Window::clear() { std::memset(cells_, 0, shape_.size() * plan_.cell_bytes()); }
-
-void Window::load(const void* tensor, const Operand& operand) {
-  if (has_padding_) clear();
-  copy(plan_.kernels->gemm_for(operand.dtype).load, const_cast<void*>(tensor),
-       element_bytes(operand.dtype), operand.strides);
+void Window::clear(int64_t channels) {
+  for (int64_t channel = 0; channel < channels; ++channel) {
+    std::memset(cells_of(channel), 0, shape_.size() * plan_.cell_bytes());
+  }
 }
 
-void Window::add_to(void* tensor, const Extents& strides) {
-  copy(plan_.gemm().add, tensor, plan_.cell_bytes(), strides);
+void Window::load(const void* tensor, const Operand& operand, int64_t channels) {
+  if (has_padding_) clear(channels);
+  copy(plan_.kernels->gemm_for(operand.dtype).load, const_cast<void*>(tensor), operand, channels);
+}
+
+void Window::add_to(void* tensor, const Operand& operand, int64_t channels) {
+  copy(plan_.gemm().add, tensor, operand, channels);
 }
 
 // One box for each choice of a span along every axis.
-void Window::copy(Loops::Kernel kernel, void* tensor, int element_bytes, const Extents& strides) {
+void Window::copy(Loops::Kernel kernel, void* tensor, const Operand& operand, int64_t channels) {
+  const Extents& strides = operand.strides;
+  const int bytes = element_bytes(operand.dtype);
   std::array<size_t, kAxes> index{};
   for (int next = 0; next >= 0;) {
     Loops loops;
@@ -154,19 +164,21 @@ void Window::copy(Loops::Kernel kernel, void* tensor, int element_bytes, const E
       add_axis(loops, span.cells, plan_.ranges[kByColumn].step[a], strides[a],
                shape_.cell_pitch[a]);
     }
-    loops.run(kernel, static_cast<std::byte*>(tensor) + offset * element_bytes, element_bytes,
-              static_cast<std::byte*>(cells_) + position * plan_.cell_bytes(), plan_.cell_bytes());
+    loops.add(channels, operand.channel_stride, channel_pitch_);
+    loops.run(kernel, static_cast<std::byte*>(tensor) + offset * bytes, bytes,
+              cells_ + position * plan_.cell_bytes(), plan_.cell_bytes());
     for (next = kAxes - 1; next >= 0 && ++index[next] == spans_[next].size(); --next)
       index[next] = 0;
   }
 }
 
-Gemm Window::product() const {
-  return {.in = {cells_, rows_.data(), vectors_.data(), static_cast<int>(rows_.size()), 1},
-          .out = {.vectors = dense_vectors_.data(), .scalar_pitch = static_cast<int>(rows_.size())},
-          .vectors = static_cast<int>(vectors_.size()),
-          .whole_vectors = static_cast<int>(shape_.run / shape_.lanes * std::ssize(runs_)),
-          .partial_lanes = static_cast<int>(shape_.run % shape_.lanes)};
+Gemm Window::product(int64_t channel) const {
+  return {
+      .in = {cells_of(channel), rows_.data(), vectors_.data(), static_cast<int>(rows_.size()), 1},
+      .out = {.vectors = dense_vectors_.data(), .scalar_pitch = static_cast<int>(rows_.size())},
+      .vectors = static_cast<int>(vectors_.size()),
+      .whole_vectors = static_cast<int>(shape_.run / shape_.lanes * std::ssize(runs_)),
+      .partial_lanes = static_cast<int>(shape_.run % shape_.lanes)};
 }
 
 }  // namespace dwconv3d::cpu::gemm

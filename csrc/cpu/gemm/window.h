@@ -4,6 +4,7 @@
 // then one offset, whatever the strides and dilations. The layout is [phases][cells], W innermost.
 #pragma once
 
+#include <cstddef>
 #include <vector>
 
 #include "cpu/gemm/plan.h"
@@ -33,18 +34,19 @@ struct WindowShape {
 
 class Window {
  public:
-  Window(const Plan& plan, void* cells) : plan_(plan), cells_(cells) {}
+  Window(const Plan& plan, std::byte* cells)
+      : plan_(plan), cells_(cells), channel_pitch_(plan.window_cells()) {}
 
   // Moves it to a tile of the matrix. False if none of it lies within `bounds` of the fine tensor.
   bool place(const Box& rows, const Box& columns, const Box& bounds);
 
-  void clear();
+  void clear(int64_t channels);
   // From or to the part within the bounds; `tensor` points at their first element.
-  void load(const void* tensor, const Operand& operand);
-  void add_to(void* tensor, const Extents& strides);
+  void load(const void* tensor, const Operand& operand, int64_t channels);
+  void add_to(void* tensor, const Operand& operand, int64_t channels);
 
   // The window as `in`, and a dense tile of its columns as `out`, which the caller completes.
-  Gemm product() const;
+  Gemm product(int64_t channel) const;
 
  private:
   // Phases of one axis whose cells enter and leave the bounds together.
@@ -54,10 +56,14 @@ class Window {
   };
 
   void make_tables();
-  void copy(Loops::Kernel kernel, void* tensor, int element_bytes, const Extents& strides);
+  void copy(Loops::Kernel kernel, void* tensor, const Operand& operand, int64_t channels);
+  std::byte* cells_of(int64_t channel) const {
+    return cells_ + channel * channel_pitch_ * plan_.cell_bytes();
+  }
 
   const Plan& plan_;
-  void* const cells_;
+  std::byte* const cells_;
+  const int64_t channel_pitch_;
   WindowShape shape_;
   bool has_padding_ = false;
   std::array<std::vector<Span>, kAxes> spans_;

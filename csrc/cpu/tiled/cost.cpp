@@ -12,6 +12,7 @@ constexpr double kStepCycles = 300;  // the march's own work for one plane
 constexpr double kRowCycles = 13;    // to start copying a row
 constexpr double kSweepCycles = 30;
 constexpr double kLineCycles = 8;
+constexpr double kStreamCycles = 80;   // to turn from one of a channel's filters to the next
 constexpr double kFilterCycles = 4.5;  // to load one tap's vector
 constexpr double kCachedFloats = 512 * kFloatsPerKiB;
 constexpr double kUsesThatHideAMiss = 64;
@@ -44,7 +45,8 @@ double transfer_cycles(const Plan& plan, const Side& side, const Extent& extent)
   // Transposes follow a stream for each lane, and suffer as a tile's planes outgrow the caches.
   const double plane =
       std::min(extent.rows * extent.vectors, real(side.member_pitch / plan.lanes()));
-  return extent.all() * (4 + (plane > 256 ? 4 : 0) + (plane > 1024 ? 2 : 0));
+  const double starts = side.multiplier > 1 ? kStreamCycles / plane : 0;
+  return extent.all() * (4 + starts + (plane > 256 ? 4 : 0) + (plane > 1024 ? 2 : 0));
 }
 
 // On average. A strip, or a vector along W, has the taps that meet data from any of its results.
