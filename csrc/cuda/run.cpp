@@ -22,6 +22,8 @@ void run_launch(const Launch& launch, const Buffers& buffers, const Queue& queue
       launch_wide<T>(*wide, call);
     } else if (const auto* flat = std::get_if<FlatParams>(&launch.params)) {
       launch_flat<T>(*flat, call);
+    } else if (const auto* direct = std::get_if<DirectParams>(&launch.params)) {
+      launch_direct<T>(launch.instance, *direct, call);
     } else {
       launch_pointwise<T>(launch.instance, launch.task.map.channels_last, !launch.task.from_input,
                           std::get<PointwiseParams>(launch.params), call);

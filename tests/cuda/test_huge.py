@@ -80,6 +80,18 @@ def test_the_last_voxel_is_right(name, channels_last):
     assert_exact("db", db[-1:], expected.db)
 
 
+def test_the_direct_kernel_passes_2_31_results():
+    layer = make_layer((70_000, 8, 48, 48, 48), 3, 3, 0)
+    small = dataclasses.replace(layer, shape=(1, 1, *[CORNER] * 3))
+    operands = draw(small, DTYPE)
+    x, y = sparse(layer.shape, False), sparse(layer.output_shape, False)
+    corner(x).copy_(operands.x)
+    weight = operands.weight.expand(layer.weight_shape).contiguous()
+    bias = operands.bias.expand(layer.filters).contiguous()
+    assert run(layer, False, None, (x, weight, bias, y), last_blocks=4) == "direct"
+    assert_exact("y", y[-1:, -1:, -1, -1, -1], oracle(small, operands).y[..., -1, -1, -1])
+
+
 def test_a_block_of_channels_that_lie_far_apart():
     # A channel takes 2^28 bytes, so a block of 16 would pass 32-bit offsets.
     layer = make_layer((1, 64, 2**20, 8, 8), 3)

@@ -45,7 +45,7 @@ double transfer_cycles(const Plan& plan, const Side& side, const Extent& extent)
   // Transposes follow a stream for each lane, and suffer as a tile's planes outgrow the caches.
   const double plane =
       std::min(extent.rows * extent.vectors, real(side.member_pitch / plan.lanes()));
-  const double starts = side.multiplier > 1 ? kStreamCycles / plane : 0;
+  const double starts = side.multiplier > 1 && plane < 64 ? kStreamCycles / plane : 0;
   return extent.all() * (4 + starts + (plane > 256 ? 4 : 0) + (plane > 1024 ? 2 : 0));
 }
 

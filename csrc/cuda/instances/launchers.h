@@ -6,6 +6,7 @@
 namespace dwconv3d::cuda {
 
 // Not included, so that a change to one family does not rebuild the others.
+struct DirectParams;
 struct FinishParams;
 struct FlatParams;
 struct GeneralParams;
@@ -19,7 +20,7 @@ struct Call {
   Queue queue;
 };
 
-// `instance` counts into specs::kList, kGeneralStrips or kPointwiseWidths.
+// `instance` counts into specs::kList, kGeneralStrips, kDirectSides or kPointwiseWidths.
 
 // In two halves, which compile side by side.
 template <typename T, bool kSums>
@@ -34,6 +35,9 @@ void launch_flat(const FlatParams& params, const Call& call);
 template <typename T>
 void launch_pointwise(int instance, bool channels_last, bool backward,
                       const PointwiseParams& params, const Call& call);
+
+template <typename T>
+void launch_direct(int instance, const DirectParams& params, const Call& call);
 
 template <typename T>
 void launch_general(int instance, const GeneralParams& params, const Call& call);

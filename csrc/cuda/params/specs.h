@@ -167,6 +167,10 @@ constexpr Spec kList[] = {
     {kRegisters, kResult, 5, unit(3, 4), unit(3, 2), 168},
     {kRegisters, kResult, 5, unit(3, 7), unit(3, 2), 255},
     {kRegisters, kSums, 5, unit(3, 7), unit(3, 2), 255},
+    {kShared, kResult, 7, unit(3, 4), unit(3, 2), 168},
+    // 4x4 planes
+    {kShared, kResult, 4, unit(4, 4), unit(4, 2), 168},
+    {kRegisters, kSums, 4, unit(4, 4), unit(4, 2), 255},
     // 5x5 planes
     {kShared, kResult, 5, unit(5, 7), unit(5, 2), 255, !kVectors, kHalfOnly},
     {kShared, kResult, 5, unit(5, 3), unit(5, 4), 255},
@@ -200,6 +204,8 @@ constexpr Spec kList[] = {
     {kRegisters, kBoth, 3, unit(1, 4), unit(3, 2), 128},
     {kRegisters, kResult, 1, unit(5, 8), unit(1, 2), 96},
     {kRegisters, kBoth, 1, unit(5, 8), unit(1, 2), 128},
+    {kRegisters, kResult, 5, unit(5, 4), unit(1, 2), 168},
+    {kRegisters, kBoth, 5, unit(5, 4), unit(1, 2), 255},
     {kRegisters, kResult, 1, unit(1, 4), unit(5, 4), 96},
     {kRegisters, kBoth, 1, unit(1, 4), unit(5, 4), 128},
     // stride 2

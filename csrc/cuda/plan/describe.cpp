@@ -33,6 +33,11 @@ void add_family(const Launch& /*launch*/, const PointwiseParams& p, LaunchDescri
   out.details = concat(p.lanes, "c", p.vectors ? ", vectors" : "");
 }
 
+void add_family(const Launch& launch, const DirectParams& /*p*/, LaunchDescription& out) {
+  out.family = "direct";
+  out.details = concat("up to ", kDirectSides[launch.instance], " taps a side");
+}
+
 void add_family(const Launch& launch, const GeneralParams& p, LaunchDescription& out) {
   int outputs = 1, factors = 1;
   for (const GeneralAxis& axis : p.axes) {
@@ -74,7 +79,8 @@ PlanDescription describe(const Plan& plan) {
     for (const auto& [family, refusal] : {std::pair{"march", &march_refusal},
                                           {"flat", &flat_refusal},
                                           {"wide", &wide_refusal},
-                                          {"pointwise", &pointwise_refusal}}) {
+                                          {"pointwise", &pointwise_refusal},
+                                          {"direct", &direct_refusal}}) {
       const char* const reason = refusal(launch.task);
       out.refusals.emplace(family, reason != nullptr ? reason : "it has no faster tiling");
     }

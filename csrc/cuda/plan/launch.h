@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "cuda/params/direct.h"
 #include "cuda/params/general.h"
 #include "cuda/params/march.h"
 #include "cuda/params/simple.h"
@@ -44,7 +45,8 @@ struct Estimate {
 
 struct Launch {
   Task task;
-  std::variant<MarchParams, GeneralParams, WideParams, FlatParams, PointwiseParams> params;
+  std::variant<MarchParams, GeneralParams, WideParams, FlatParams, PointwiseParams, DirectParams>
+      params;
   int instance = 0;
   Grid grid{};
   int weight_slots = 0;
@@ -66,6 +68,7 @@ const char* march_refusal(const Task& task);
 const char* wide_refusal(const Task& task);
 const char* flat_refusal(const Task& task);
 const char* pointwise_refusal(const Task& task);
+const char* direct_refusal(const Task& task);
 
 // Each returns what its family can do for the task, which may be nothing.
 std::vector<Launch> march_launches(const Task& task, const Device& device, bool tensor_cores,
@@ -73,6 +76,7 @@ std::vector<Launch> march_launches(const Task& task, const Device& device, bool 
 std::optional<Launch> wide_launch(const Task& task, const Device& device);
 std::optional<Launch> flat_launch(const Task& task, const Device& device);
 std::optional<Launch> pointwise_launch(const Task& task, const Device& device);
+std::optional<Launch> direct_launch(const Task& task, const Device& device);
 // Makes one of the result, the weight sums and the bias sums, for any task. Sums need a
 // partner on the coarse side.
 std::vector<Launch> general_launches(const Task& task, const Device& device, bool every_instance);

@@ -73,7 +73,10 @@ struct Model {
   double general_turn_stalls = 60;
   double general_load_stalls = 800;  // batch of loads
 
+  double direct_setup_instructions = 110;  // of a warp
+
   // The other kernels, for each FMA
+  double direct_instructions = 4.5;
   double flat_instructions = 1.15;
   double flat_stalls = 0.202;
   double wide_instructions = 0.928;

@@ -176,6 +176,7 @@ class Planner {
       }
       if (auto launch = flat_launch(whole, device)) launches.push_back(*launch);
       if (auto launch = wide_launch(cropped, device)) launches.push_back(*launch);
+      if (auto launch = direct_launch(cropped, device)) launches.push_back(*launch);
     }
 
     // The general kernel sums over the coarse side, which no tap misses for its stride.

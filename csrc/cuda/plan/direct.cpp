@@ -1,0 +1,88 @@
+// Plans the direct kernel.
+#include <algorithm>
+
+#include "cuda/plan/correlation.h"
+#include "cuda/plan/launch.h"
+
+namespace dwconv3d::cuda {
+namespace {
+
+Demand warp_demand(const Correlation& map, int side) {
+  const auto& [d, h, w] = map.axes;
+  const int bytes = element_bytes(map.dtype);
+  // One load of a warp spans several rows of the source.
+  const double rows = 1 + (kWarp - 1.0) / w.results;
+  const double span = 1.0 * kWarp * w.stride * bytes;
+  const double lines = std::min<double>(kWarp, rows + span / 128);
+  const double sectors = std::min<double>(kWarp, span / 32) * std::min(h.taps, h.stride);
+  return {.warps = 1,
+          .instructions = d.taps * side * (side * kModel.direct_instructions + 6),
+          .serial_instructions = kModel.direct_setup_instructions,
+          .wavefronts = tap_count(map) * lines,
+          .bytes = 32 * sectors * std::min(d.taps, d.stride) / map.source.share + kWarp * bytes,
+          .sectors = sectors * d.taps,
+          .waits = 1,
+          .overlapped_waits = 1.0 * d.taps};
+}
+
+}  // namespace
+
+const char* direct_refusal(const Task& task) {
+  const Correlation& map = task.map;
+  const auto& [d, h, w] = map.axes;
+  if (map.dtype == DType::kFloat64) return "it has no float64 kernels";
+  if (map.channels_last) return "it is for NCDHW";
+  if (task.weight_sums || task.bias_sums) return "it makes no sums";
+  if (map.result.share > 1) return "dx would sum over a multiplier";
+  if (d.input_dilation > 1 || h.input_dilation > 1 || w.input_dilation > 1)
+    return "it does not upsample";
+  if (w.stride < 3 || w.taps > 2 * w.stride || h.taps > 2 * h.stride) {
+    return "it is for strides of 3 or more along W, and windows that hardly overlap";
+  }
+  if (w.taps > 1 && w.dilation > 1) return "it has no dilation along W";
+  if (std::max(h.taps, w.taps) > std::ranges::max(kDirectSides) || tap_count(map) > kMaxChain) {
+    return "the kernel is too large";
+  }
+  if (std::max(map.source.channel, map.result.channel) > kMaxIndex) return "a channel is too large";
+  return nullptr;
+}
+
+std::optional<Launch> direct_launch(const Task& task, const Device& device) {
+  if (direct_refusal(task) != nullptr) return std::nullopt;
+  const Correlation& map = task.map;
+  const auto& [d, h, w] = map.axes;
+  const int* const side = std::ranges::lower_bound(kDirectSides, std::max(h.taps, w.taps));
+  const auto volume = static_cast<int>(map.result.channel);
+
+  std::optional<Launch> best;
+  for (int threads = kWarp; threads <= std::min(kMaxThreads, round_up(volume, kWarp));
+       threads += kWarp) {
+    const int parts = ceil_div(volume, threads);
+    if (map.batch > kMaxIndex / parts / map.filters) continue;
+    const Grid grid{map.batch * map.filters * parts, threads,
+                    d.taps * direct_plane_floats(*side) * 4};
+    const int resident = device.resident_blocks(grid, direct_registers(*side));
+    if (resident == 0) continue;
+    Demand demand = warp_demand(map, *side);
+    const double busy_warps = 1.0 * volume / parts / kWarp;
+    demand.warps = threads / kWarp;
+    demand.wavefronts *= busy_warps;
+    demand.bytes *= busy_warps;
+    demand.sectors *= busy_warps;
+    demand.waits = ceil_div(grid.shared_bytes / 4, threads);
+    keep_cheaper(
+        best, Launch{.task = task,
+                     .params = DirectParams{map, volume, Divider(parts), Divider(map.filters),
+                                            Divider(map.source.share), Divider(w.results),
+                                            Divider(h.results)},
+                     .instance = static_cast<int>(side - std::begin(kDirectSides)),
+                     .grid = grid,
+                     .estimate = {.cycles = launch_cycles(demand, grid.blocks, resident, device),
+                                  .useful_share =
+                                      busy_warps / demand.warps * h.taps * w.taps / (*side * *side),
+                                  .resident = resident}});
+  }
+  return best;
+}
+
+}  // namespace dwconv3d::cuda
