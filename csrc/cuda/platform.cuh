@@ -15,7 +15,8 @@
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204
 #define DWCONV3D_KERNEL(registers) __global__ __maxnreg__(registers) void
 #else
-#define DWCONV3D_KERNEL(registers) __global__ __launch_bounds__(512 / (registers) * 128, 1) void
+#define DWCONV3D_KERNEL(registers) \
+  __global__ __launch_bounds__((registers) < 64 ? 1024 : 512 / (registers) * 128, 1) void
 #endif
 #define DWCONV3D_PARAM const __grid_constant__
 #define DWCONV3D_INLINE __device__ __forceinline__

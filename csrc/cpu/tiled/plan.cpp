@@ -199,7 +199,13 @@ std::optional<Plan> plan_tile(Plan plan, Family family, bool packed, const Limit
                      : problem.layout == Layout::kNCDHW || plan.result.multiplier > 1;
   if (!choose_tile(plan, limits.tile_extent)) return std::nullopt;
   choose_slide(plan);
-  if (!plan.packed && !can_skip_packing(plan)) return std::nullopt;
+  if (!plan.packed && !can_skip_packing(plan)) {
+    // Strips along the other axis may meet less padding.
+    plan.slide = kH + kW - plan.slide;
+    const Tiling& other = plan.axes[plan.slide];
+    plan.walk = choose_walk(other, plan.sweeps());
+    if (rows || other.tile < 4 * other.unit() || !can_skip_packing(plan)) return std::nullopt;
+  }
   plan.along_channels = !plan.packed && !rows && problem.channels % plan.lanes() == 0 &&
                         limits.along_channels.value_or(gains_from_channel_strips(plan));
   if (plan.along_channels) {
