@@ -33,6 +33,8 @@ Problem simplified(Problem problem, const Mask& mask) {
     problem.transposed = false;
     for (Axis& axis : problem.axes) axis = {.input = axis.output, .output = axis.output};
   }
+  // Single voxels are channels-last too.
+  if (problem.input_volume() == 1 && problem.output_volume() == 1) problem.layout = Layout::kNDHWC;
   // Samples lie like planes, and along an axis without a kernel they can share a tile.
   Axis& depth = problem.axes[0];
   const bool adjacent = problem.layout == Layout::kNDHWC || problem.filters() == 1;

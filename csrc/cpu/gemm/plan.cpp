@@ -21,6 +21,7 @@ constexpr int64_t kMaxParts = 64;        // which are added without compensation
 constexpr int64_t kPartSumBytes = 4 << 20;  // for all tasks together
 constexpr int64_t kGroupedMultiplier = 4;  // above it, one channel's filters fill their cache lines
 constexpr double kMaxTasks = 32;           // worth cutting a result for
+constexpr double kRowCycles = 80;          // to start a row, where short sums go one row at a time
 constexpr double kRoundCycles = 500;       // to set up one product of tiles
 
 double real(int64_t count) { return static_cast<double>(count); }
@@ -176,6 +177,7 @@ double estimate(const Plan& plan) {
     round = filters * height * (vectors * product_cycles(filters, height) + 4);
   } else {
     round = height * vectors * (filters * product_cycles(height, vectors) + 3.5);
+    if (filters <= 2) round += height * kRowCycles;
   }
   round += kRoundCycles;
 

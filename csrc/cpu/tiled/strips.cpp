@@ -1,6 +1,7 @@
 #include "cpu/tiled/strips.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/arithmetic.h"
 
@@ -36,6 +37,16 @@ void split_evenly(int64_t count, int64_t limit, const F& f) {
   }
 }
 
+// Under an input dilation only every `period`-th tap meets a source. The first of them in `taps`,
+// or else their end.
+int64_t first_meeting_tap(const Relation& r, int64_t base, const Interval& taps, int64_t period) {
+  if (r.dilation == 1) return taps.begin + floor_mod(-base - taps.begin, r.input_dilation);
+  for (int64_t tap = taps.begin; tap < std::min(taps.end, taps.begin + period); ++tap) {
+    if ((base + tap * r.dilation) % r.input_dilation == 0) return tap;
+  }
+  return taps.end;
+}
+
 }  // namespace
 
 void AxisPieces::update(const Plan& plan, int axis, const Window& window) {
@@ -49,7 +60,7 @@ void AxisPieces::update(const Plan& plan, int axis, const Window& window) {
                         : Walk{.phases = axis == kD ? 1 : tiling.relation.input_dilation};
   const int64_t period = walk.phases * tiling.lanes;
   pieces_.reserve(window.results);
-  runs_.reserve(window.results * tiling.relation.taps / tiling.lanes);
+  runs_.reserve(window.results * tiling.relation.taps / tiling.unit());
   for (int64_t phase = 0; phase < std::min(walk.phases, window.results); ++phase) {
     // A row's last, partial vector is a strip of its own if it goes straight to the tensor.
     const bool has_rest = !plan.staged && window.results % tiling.lanes != 0;
@@ -89,12 +100,13 @@ AxisPieces::Piece& AxisPieces::add(const Plan& plan, int axis, const Walk& walk,
   // The multiplier's filters all add to the same dx, as more planes would.
   const int64_t copies = axis == kD ? plan.source.multiplier : 1;
 
-  for (int64_t start = taps.begin; start < std::min(taps.end, taps.begin + walk.tap_step);
-       ++start) {
+  const int64_t period = r.input_dilation / std::gcd(r.dilation, r.input_dilation);
+  const int64_t step = std::max(walk.tap_step, period);
+  const int64_t begin = first_meeting_tap(r, base, taps, period);
+  for (int64_t start = begin; start < std::min(taps.end, begin + step); start += period) {
     const auto add_run = [&](int64_t first, int64_t size) {
-      const int64_t tap = start + first * walk.tap_step, scaled = base + tap * r.dilation;
-      if (scaled % r.input_dilation != 0) return;
-      const int64_t cell = scaled / r.input_dilation,
+      const int64_t tap = start + first * step;
+      const int64_t cell = (base + tap * r.dilation) / r.input_dilation,
                     last_cell = cell + (count + size - 2) * cell_step;
       const int64_t window = window_position(plan, axis, cell);
       const int64_t weight = r.weight_index(tap) * plan.lanes();
@@ -105,7 +117,7 @@ AxisPieces::Piece& AxisPieces::add(const Plan& plan, int axis, const Walk& walk,
                          last_cell >= window_.data.end});
       }
     };
-    split_evenly(ceil_div(taps.end - start, walk.tap_step), walk.longest_run, add_run);
+    split_evenly(ceil_div(taps.end - start, step), walk.longest_run, add_run);
   }
   if (runs_.size() > first_run) runs_.back().ends_list = true;
   const std::array offsets{result_position(plan, axis, result), result_offset(plan, axis, result)};
