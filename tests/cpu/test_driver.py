@@ -73,4 +73,8 @@ def test_on_aarch64_and_in_neon_instructions():
     assert len(sweeps) >= 30
     for text in sweeps:
         assert re.search(r"\t(fmla|fmul)\tv\d+\.4s", text), text.partition("\n")[0]
-    assert not re.search(r"\t(fmadd|fmul|fadd|fcvt)\t[hsd]\d", "".join(functions))
+    # The gemm family adds single elements: a dot product's total, and strided cells.
+    adds_elements = re.compile(r"\w+ <.*(Multiplier<.*::dot|BoxCopier<)")
+    for text in functions:
+        scalar = "fmadd|fmul|fcvt" if adds_elements.match(text) else "fmadd|fmul|fadd|fcvt"
+        assert not re.search(rf"\t({scalar})\t[hsd]\d", text), text.partition("\n")[0]
