@@ -12,7 +12,7 @@
 namespace dwconv3d::cuda {
 
 constexpr int kGeneralAxes = 6;
-constexpr int kGeneralStrips[] = {1, 4, 7, 11, 16};  // outputs that a thread has at a time
+constexpr int kGeneralStrips[] = {1, 2, 4, 7, 11, 16};  // outputs that a thread has at a time
 constexpr int kGeneralStripCount = sizeof(kGeneralStrips) / sizeof(int);
 constexpr int kGeneralRun = 4;    // factors that share a strip's loads
 constexpr int kGeneralBatch = 8;  // loads that a thread keeps in flight

@@ -64,14 +64,20 @@ struct Model {
   double weight_batch_waits = 0.495;  // memory latencies for each further batch of weights
 
   // Issue slots that a warp of the general kernel spends on each of something, and its stalls
-  double general_share_instructions = 130;
-  double general_turn_instructions = 9;     // turn of a loop over factors
-  double general_line_instructions = 150;   // line that it copies
-  double general_copy_instructions = 11.5;  // cell of such a line
-  double general_sector_weight = 1.5;       // its copies are mostly narrow
-  double general_round_stalls = 1500;
-  double general_turn_stalls = 60;
-  double general_load_stalls = 800;  // batch of loads
+  double general_block_instructions = 250;
+  double general_round_instructions = 220;
+  double general_share_instructions = 52;
+  double general_sum_instructions = 5.4;   // access to a share's sums
+  double general_cell_instructions = 1.7;  // cell of the window that a share reads
+  double general_run_instructions = 11;    // run of factors
+  double general_line_instructions = 31;   // line that it copies
+  double general_axis_instructions = 40;   // axis along which it places such a line
+  double general_batch_instructions = 37;  // batch of the line's cells
+  double general_sector_weight = 1.55;     // its copies are mostly narrow
+  double general_empty_round_stalls = 2500;
+  double general_run_stalls = 20;
+  double general_load_stalls = 830;  // batch of loads
+  double general_term_stalls = 3;    // rank's term of an output
 
   double direct_setup_instructions = 110;  // of a warp
 

@@ -16,8 +16,12 @@ bool is_pointwise(const Correlation& map) {
 // The bias gradient alone is a sum over dy, whatever the layer.
 bool is_bias_only(const Task& task) { return !task.result && !task.weight_sums; }
 
+// For a bias gradient, a thread takes several filters, which keeps more loads in flight.
 int multiplier_of(const Task& task) {
-  return is_bias_only(task) ? 1 : task.map.source.share * task.map.result.share;
+  if (!is_bias_only(task)) return task.map.source.share * task.map.result.share;
+  int filters = kQuad;
+  while (task.map.filters % filters != 0) --filters;
+  return filters;
 }
 
 }  // namespace

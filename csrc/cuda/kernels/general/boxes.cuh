@@ -175,64 +175,76 @@ DWCONV3D_INLINE void store_cell(int own, int common, Real value, bool wanted = t
   }
 }
 
+// Calls body(count) for a line's cells, a batch at a time. Whole batches get code without
+// predicates.
+template <typename Body>
+DWCONV3D_INLINE void in_batches(int cells, Body body) {
+#pragma unroll 1
+  for (; cells >= kGeneralBatch; cells -= kGeneralBatch) body(kGeneralBatch);
+  if (cells > 0) body(cells);
+}
+
+template <typename Real>
+DWCONV3D_INLINE void fill_cells(const BoxCopy& box, int at, int count, Real value) {
+#pragma unroll 1
+  for (; count > 0; --count, at += box.line_pitch) store_cell(at, 0, value);
+}
+
 // Cells outside the tensor are zeros. Without a tensor, all cells are ones.
 template <typename T, Operand kOperand, bool kStoredAsFloat = false>
 DWCONV3D_INLINE void load_box(const GeneralParams& p, const void* tensor) {
   const BoxCopy& box = p.boxes[kOperand];
+  if (kOperand == kWindow && tensor == nullptr) {
+    for_each_line<kOperand>(p, [&](Line line) { fill_cells<Sum<T>>(box, line.at, line.cells, 1); });
+    return;
+  }
   for_each_line<kOperand>(p, [&](Line line) {
-    if (kOperand == kWindow && tensor == nullptr) {
-#pragma unroll 1
-      for (int i = 0; i < line.cells; ++i) store_cell<Sum<T>>(line.at, i * box.line_pitch, 1);
-      return;
-    }
-    // The cells that the tensor holds, counted from the batch in hand.
+    // A line wholly outside the tensor keeps step with its neighbours, and only skips the loads.
     int begin = kOperand == kWindow ? box.line_step.ceil_quotient(-line.index) : 0;
     int end = smaller(line.cells, line.cells_inside(box));
-    const char* from = displaced(static_cast<const char*>(tensor), line.offset);
-#pragma unroll 1
-    for (int left = line.cells; left > 0; left -= kGeneralBatch) {
-      const auto below = [](int i) { return (1U << smaller(larger(i, 0), kGeneralBatch)) - 1; };
-      const uint32_t inside = opaque(below(end) & ~below(begin));
-      PendingParameter<T> pending[kGeneralBatch];
+    const bool inside = begin < end;
+    if (!inside) begin = 0, end = line.cells;
+    fill_cells<Sum<T>>(box, line.at, begin, 0);
+    fill_cells<Sum<T>>(box, line.at + end * box.line_pitch, line.cells - end, 0);
+
+    const char* from = step_address(displaced(static_cast<const char*>(tensor), line.offset), begin,
+                                    box.line_stride);
+    int at = line.at + begin * box.line_pitch;
+    PendingParameter<T> pending[kGeneralBatch];
+    in_batches(end - begin, [&](int count) {
 #pragma unroll
-      for (int i = 0; i < kGeneralBatch; ++i) {
-        pending[i].load(step_address(from, i, box.line_stride), kStoredAsFloat,
-                        (inside >> i & 1) != 0);
+      for (int i = 0; i < kGeneralBatch; ++i, from = displaced(from, box.line_stride)) {
+        if (inside && i < count) pending[i].load(from, kStoredAsFloat, true);
       }
 #pragma unroll
-      for (int i = 0; i < kGeneralBatch; ++i) {
-        store_cell(line.at, i * box.line_pitch, pending[i].value(kStoredAsFloat), i < left);
+      for (int i = 0; i < kGeneralBatch; ++i, at += box.line_pitch) {
+        store_cell(at, 0, pending[i].value(kStoredAsFloat), i < count);
       }
-      from = step_address(from, kGeneralBatch, box.line_stride);
-      line.at += kGeneralBatch * box.line_pitch;
-      begin -= kGeneralBatch;
-      end -= kGeneralBatch;
-    }
+    });
   });
 }
 
 // Adds up the ranks' sums and the bias, and stores them as Stored.
 template <typename T, typename Stored>
 DWCONV3D_INLINE void store_box(const GeneralParams& p, void* tensor, const void* bias) {
-  constexpr int kBatch = 4;
   const BoxCopy& box = p.boxes[kOutputs];
   for_each_line<kOutputs>(p, [&](Line line) {
     int left = smaller(line.cells, line.cells_inside(box));
     char* to = displaced(static_cast<char*>(tensor), line.offset);
     Sum<T> start = load_parameter<T>(bias, line.filter, p.float_parameters, left > 0);
     if (p.ranks == 1 && (bias == nullptr || box.line_bias_stride == 0)) {
-#pragma unroll 1
-      for (; left >= kBatch; left -= kBatch) {
-        Sum<T> values[kBatch];
+      in_batches(left, [&](int count) {
+        Sum<T> values[kGeneralBatch];
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) values[i] = load_cell<Sum<T>>(line.at, i * box.line_pitch);
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          store_value<Stored>(step_address(to, i, box.line_stride), 0, values[i] + start);
+        for (int i = 0; i < kGeneralBatch; ++i, line.at += box.line_pitch) {
+          values[i] = element<Sum<T>>(shared_load_or_any<kBytesOf<Sum<T>>>(line.at, i < count), 0);
         }
-        to = step_address(to, kBatch, box.line_stride);
-        line.at += kBatch * box.line_pitch;
-      }
+#pragma unroll
+        for (int i = 0; i < kGeneralBatch; ++i, to = displaced(to, box.line_stride)) {
+          store_value<Stored>(to, 0, values[i] + start, i < count);
+        }
+      });
+      return;
     }
 #pragma unroll 1
     for (; left > 0; --left, line.at += box.line_pitch, to = step_address(to, 1, box.line_stride)) {

@@ -3,60 +3,16 @@
 #include <cmath>
 #include <set>
 #include <span>
-#include <tuple>
 #include <utility>
 
-#include "cuda/plan/correlation.h"
-#include "cuda/plan/general/layout.h"
+#include "cuda/plan/general/cost.h"
 
 namespace dwconv3d::cuda {
 namespace {
 
-constexpr int kWarps = kMaxThreads / kWarp;
 constexpr int kMaxSpacing = 1024;
 constexpr int kMoves = 2 * kGeneralAxes;  // a tile of outputs or of factors, along each axis
 constexpr int kRefined = 5;
-
-// Passes through shared memory for the first warp's access to a box, given the cells between the
-// neighbouring strips and ranks of each axis.
-template <typename Pitches>
-double bank_conflicts(const GeneralLayout& layout, Pitches pitches) {
-  std::array<int, kWarp> cells{};
-  int lanes = 1;
-  for (const int a : layout.share_order) {
-    const AxisLayout& axis = layout.axes[a];
-    std::array<std::pair<int, int>, 2> loops{{{axis.strips, 0}, {axis.ranks, 0}}};
-    std::tie(loops[0].second, loops[1].second) = pitches(a);
-    if (layout.ranks_are_inner(a)) std::swap(loops[0], loops[1]);
-    for (const auto& [count, pitch] : loops) {
-      const int before = lanes;
-      lanes = std::min(kWarp, lanes * count);
-      for (int i = before; i < lanes; ++i) cells[i] = cells[i - before] + pitch;
-    }
-  }
-  std::array<int, kWarp> last{}, counts{};
-  for (int i = 0; i < lanes; ++i) {
-    const int bank = cells[i] % kWarp;
-    counts[bank] += std::exchange(last[bank], cells[i] + 1) != cells[i] + 1;
-  }
-  return std::ranges::max(counts);
-}
-
-// Sectors that a copy of the box asks for.
-double sectors_of(const Product& product, const GeneralLayout& layout, Operand operand) {
-  const BoxLayout& box = layout.boxes[operand];
-  double run = product.element_bytes[operand], runs = box.cells;
-  for (const int a : box.order) {
-    if (box.lows[a] * box.highs[a] == 1) continue;
-    const double apart =
-        std::abs(static_cast<double>(product.axes[a].strides[operand])) * box.steps[a];
-    if (apart >= run + 32) break;
-    run += apart * (box.lows[a] - 1);
-    runs /= box.lows[a];
-    if (box.highs[a] > 1) break;
-  }
-  return runs * (run + 32 - product.element_bytes[operand]) / 32;
-}
 
 class Search {
  public:
@@ -155,10 +111,20 @@ class Search {
     return tiling;
   }
 
+  // A single round needs no compensated sums, but nothing short of it gains that.
+  Tiling with_whole_filters(Tiling tiling) const {
+    for (int a = 0; a < kGeneralAxes; ++a) {
+      tiling.factors[a] = static_cast<int>(product_.axes[a].factors);
+    }
+    return tiling;
+  }
+
   void grow(const Tiling& start, std::vector<Candidate>& grown) const {
     for (Tiling last{.strip = 0}; const int cells : {1, 4, 16}) {
       const Tiling seed = with_contiguous_cells(start, cells);
-      if (seed != std::exchange(last, seed)) grown.push_back(grow(seed));
+      if (seed == std::exchange(last, seed)) continue;
+      grown.push_back(grow(seed));
+      if (task_.result) grown.push_back(grow(with_whole_filters(seed)));
     }
   }
 
@@ -214,104 +180,8 @@ class Search {
       slots = std::clamp<int64_t>(slots, 1, std::min<int64_t>(layout.rounds, task_.max_slots));
     }
     candidate.slots = static_cast<int>(slots);
-    const auto rounds = std::ceil(busy_rounds(layout) / static_cast<double>(slots));
-    double products = 0;
-    const Demand demand = demand_of(layout, rounds, products);
-    const auto blocks = static_cast<double>(layout.tiles * slots);
-    candidate.estimate = {
-        .cycles = launch_cycles(demand, layout.tiles * slots, resident, device_) +
-                  (task_.result ? 0 : finish_cycles(task_.map, candidate.slots, device_)),
-        .useful_share = std::min(1.0, nominal_fmas(task_.map) / (blocks * rounds * products)),
-        .resident = resident};
-  }
-
-  // Those of a tile that meet the source. The kernel skips the others.
-  double busy_rounds(const GeneralLayout& layout) const {
-    double rounds = 1;
-    for (int a = 0; a < kGeneralAxes; ++a) {
-      const ProductAxis& axis = product_.axes[a];
-      const int tile = layout.tiling.factors[a];
-      const double span = 1.0 * tile * axis.factor_step;
-      const double reach = 1.0 * (layout.tiling.outputs[a] - 1) * axis.out_step + span;
-      const auto tiles = static_cast<double>(ceil_div<int64_t>(axis.factors, tile));
-      const double meeting =
-          (static_cast<double>(axis.sources - 1) * axis.input_dilation + reach) / span;
-      rounds *=
-          std::max(1.0, std::min(tiles, meeting) * std::min(1.0, reach / axis.input_dilation));
-    }
-    return rounds;
-  }
-
-  // Of one block. `products` are those that it issues in a round.
-  Demand demand_of(const GeneralLayout& layout, double rounds, double& products) const {
-    const Tiling& tiling = layout.tiling;
-    const int strip = tiling.strip;
-    const std::array<int, kGeneralAxes> order = layout.loop_order(product_);
-    const AxisLayout& inner = layout.axes[order.back()];
-    const bool slides = layout.slides, neighbours = layout.slides_over_neighbours;
-
-    // A thread's share. It has no more factors than can meet the source.
-    double factors = 1, turns = 0;
-    for (const int a : order) {
-      const ProductAxis& axis = product_.axes[a];
-      const int64_t reach = (axis.sources - 1) * axis.input_dilation + layout.axes[a].margin;
-      const int64_t most = reach / axis.factor_step / layout.axes[a].period + 1;
-      turns += factors;
-      factors *= static_cast<double>(std::min<int64_t>(layout.axes[a].count, most));
-    }
-    const double runs =
-        slides ? factors / inner.count * ceil_div(inner.count, kGeneralRun) : factors;
-    const double cells = runs * (strip - 1) + factors;
-    const auto strips_apart = [&](int a, int pitch) {
-      return pitch * (a == tiling.strip_axis && tiling.spacing == 1 ? strip : 1);
-    };
-    const double window_passes = bank_conflicts(layout, [&](int a) {
-      const AxisLayout& axis = layout.axes[a];
-      return std::pair{strips_apart(a, axis.out_pitch / product_.axes[a].input_dilation),
-                       axis.factor_pitch * std::max(axis.segment, 1)};
-    });
-    const double output_passes = bank_conflicts(layout, [&](int a) {
-      return std::pair{strips_apart(a, layout.boxes[kOutputs].pitches[a]), layout.rank_pitch()};
-    });
-    const double sums = strip * (layout.rounds > 1 ? 4 : 1);
-    const double share = kModel.general_share_instructions + 2.5 * sums + strip * factors +
-                         (neighbours ? 1 : 2) * cells + 2 * factors + (neighbours ? 0 : 40) +
-                         kModel.general_turn_instructions * (turns + runs);
-    const double share_warps = ceil_div(layout.shares, kWarp);
-    const double share_turns = ceil_div(layout.shares, kMaxThreads);
-    products = share_warps * kWarp * strip * factors;
-
-    // All the block's warps together.
-    double instructions = rounds * (share_warps * share +
-                                    ceil_div(layout.table_entries, kWarp) * 130.0 + kWarps * 60);
-    Demand demand{.warps = kWarps, .serial_instructions = 40};
-    demand.wavefronts = rounds * share_warps * product_.cell_bytes / 4 *
-                        (cells * window_passes + factors + sums * output_passes + 12);
-    demand.stalls = rounds * (kModel.general_round_stalls +
-                              share_turns * (runs + turns) * kModel.general_turn_stalls);
-    for (const Operand operand : {kWindow, kFactors, kOutputs}) {
-      const LineSplit& split = layout.boxes[operand].split;
-      const double times = operand == kOutputs ? 1 : rounds;
-      const double warps = ceil_div(split.items, kWarp),
-                   passes = ceil_div(split.items, kMaxThreads);
-      const double steps = operand == kOutputs
-                               ? split.cells * (layout.ranks > 1 ? 2 + layout.ranks / 4.0 : 0.8)
-                               : round_up(split.cells, kGeneralBatch);
-      const double sectors = sectors_of(product_, layout, operand);
-      instructions += times * warps *
-                      (kModel.general_line_instructions + steps * kModel.general_copy_instructions);
-      demand.wavefronts += times * (warps * (8 + split.cells) + sectors / 2);
-      demand.sectors += times * sectors * kModel.general_sector_weight;
-      demand.stalls +=
-          times * passes *
-          (operand == kOutputs ? steps * 20 : steps / kGeneralBatch * kModel.general_load_stalls);
-    }
-    demand.instructions = instructions / kWarps;
-    const Correlation& map = task_.map;
-    demand.bytes = static_cast<double>(map.batch * (map.source.sample + map.result.sample)) *
-                   element_bytes(map.dtype) * rounds /
-                   (static_cast<double>(layout.tiles) * busy_rounds(layout));
-    return demand;
+    candidate.estimate =
+        general_estimate(task_, product_, layout, candidate.slots, resident, device_);
   }
 
   const Task& task_;
