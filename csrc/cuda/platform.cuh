@@ -23,6 +23,12 @@
 
 namespace dwconv3d::cuda {
 
+#if __CUDA_ARCH__ == 900
+constexpr bool kIsSm90 = true;
+#else
+constexpr bool kIsSm90 = false;
+#endif
+
 // Threads
 
 DWCONV3D_INLINE int thread_index() { return static_cast<int>(threadIdx.x); }

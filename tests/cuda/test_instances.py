@@ -71,7 +71,7 @@ def random_layer(rng):
             tuple(stride),
             halves,
             tuple(dilation),
-            multiplier=rng.randint(1, 9) if pointwise else rng.choice([1, 1, 1, 1, 2, 3]),
+            multiplier=rng.randint(1, 9) if pointwise else rng.choice([1, 1, 1, 1, 2, 3, 6]),
             transposed=rng.random() < 0.3,
         )
         elements = max(torch.Size(layer.shape).numel(), torch.Size(layer.output_shape).numel())
@@ -116,6 +116,18 @@ def test_a_block_with_several_items(layer, channels_last):
     launches = [launch for plan in plans for launch in plan.launches]
     assert max(launch.figures.get("items_of_a_block", 1) for launch in launches) > 1
     check_every_plan(emulated_plans(gpu), "cpu", layer, torch.float32, channels_last)
+
+
+@each_layout
+@pytest.mark.parametrize("multiplier", [2, 3, 5, 8, 17, 32])
+@pytest.mark.parametrize(("stride", "transposed"), [(1, False), (2, False), (2, True)])
+def test_dx_adds_up_the_filters_of_a_channel(stride, transposed, multiplier, channels_last):
+    layer = make_layer((2, 3, 3, 5, 6), 3, stride, multiplier=multiplier, transposed=transposed)
+    gpu, masks = library.Gpu(sms=2), (ALL, (True, False, False))
+    for mask in masks:
+        plans = library.plans(library.call_fields(layer, torch.float32, channels_last, mask), gpu)
+        assert any(plan.families == {"march"} for plan in plans)
+    check_every_plan(emulated_plans(gpu), "cpu", layer, torch.float32, channels_last, masks)
 
 
 @each_layout

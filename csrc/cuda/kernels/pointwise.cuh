@@ -129,10 +129,12 @@ DWCONV3D_INLINE void load_filters(const PointwiseParams& p, const void* paramete
 }
 
 template <int kWidth>
-constexpr int kPointwiseRegisters = pointwise_registers(kWidth);
+constexpr int kForwardRegisters = pointwise_registers(kWidth, false);
+template <int kWidth>
+constexpr int kBackwardRegisters = pointwise_registers(kWidth, true);
 
 template <typename T, bool kChannelsLast, int kWidth>
-DWCONV3D_KERNEL(kPointwiseRegisters<kWidth>)
+DWCONV3D_KERNEL(kForwardRegisters<kWidth>)
 pointwise_forward(DWCONV3D_PARAM PointwiseParams p, DWCONV3D_PARAM Buffers buffers) {
   Quads<T, kChannelsLast> quads(p);
   float weights[kWidth], biases[kWidth];
@@ -153,7 +155,7 @@ pointwise_forward(DWCONV3D_PARAM PointwiseParams p, DWCONV3D_PARAM Buffers buffe
 
 // The source is dy, the partner x and the result dx. Each gradient is optional.
 template <typename T, bool kChannelsLast, int kWidth>
-DWCONV3D_KERNEL(kPointwiseRegisters<kWidth>)
+DWCONV3D_KERNEL(kBackwardRegisters<kWidth>)
 pointwise_backward(DWCONV3D_PARAM PointwiseParams p, DWCONV3D_PARAM Buffers buffers) {
   Quads<T, kChannelsLast> quads(p);
   float weights[kWidth], weight_sums[kWidth] = {}, bias_sums[kWidth] = {};

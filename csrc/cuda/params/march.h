@@ -105,8 +105,12 @@ struct MarchParams {
   Tile source;
   Tile result;  // and the partner
 
-  // A worker's index has these coordinates, fastest first: inner filter, column, row, outer filter,
-  // sample.
+  // A worker's index has these coordinates, fastest first: sibling, inner filter, column, row,
+  // outer filter, sample. Siblings are the filters that add to one result, as for dx with a
+  // multiplier. They take a power of two of a warp's lanes, and the other two filter coordinates
+  // count their sets.
+  int siblings;
+  int sibling_bits;
   SmallDivider inner_filters;
   PlaneSplit w;
   PlaneSplit h;

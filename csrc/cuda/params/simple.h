@@ -58,7 +58,9 @@ struct FlatParams {
 constexpr int kPointwiseWidths[] = {1, 4, 8};  // the largest multiplier of each instance
 constexpr int kPointwiseWidthCount = sizeof(kPointwiseWidths) / sizeof(int);
 constexpr int kQuad = 4;  // positions that a thread takes at a time
-constexpr int pointwise_registers(int width) { return width > 4 ? 168 : width > 1 ? 80 : 64; }
+constexpr int pointwise_registers(int width, bool backward) {
+  return width > 4 ? 168 : width == 1 ? 64 : backward ? 96 : 80;
+}
 
 // The narrow tensor has `channels`, the wide one `multiplier` times as many. Channels-last tensors
 // count as one long sample.

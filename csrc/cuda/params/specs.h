@@ -84,9 +84,12 @@ struct Spec {
   // which serves any layout, width and dilation.
   bool vectors = false;
   bool half_only = false;  // in float32, another instance does as well
+  bool is_tight = false;   // it fits its cap on sm_90, and elsewhere only with smaller batches
 
   constexpr bool has_result() const { return outputs != Outputs::kSums; }
   constexpr bool has_sums() const { return outputs != Outputs::kResult; }
+  // Whether it can make dx with a multiplier.
+  constexpr bool joins_siblings() const { return engine != Engine::kTensor && !vectors; }
   constexpr int plane_taps() const { return h.taps * w.taps; }
   // Whether windows hold every owned element, so that their sum can serve as the bias gradient.
   constexpr bool sees_own() const {
@@ -94,9 +97,10 @@ struct Spec {
   }
   // Rows of the window that are in registers together. Weights in shared memory have to be read
   // again for each batch of rows.
-  constexpr int batch_rows() const {
+  constexpr int batch_rows(bool on_sm90 = true) const {
     if (engine == Engine::kShared && !has_sums()) return h.window();
-    return ceil_div(h.window(), ceil_div(h.window() * w.window(), 45));
+    const int cells = is_tight && !on_sm90 ? 21 : 45;
+    return ceil_div(h.window(), ceil_div(h.window() * w.window(), cells));
   }
   // Ticks by which copies may run ahead. A long tick covers the latency of memory by itself.
   constexpr int lookahead() const {
@@ -139,6 +143,11 @@ constexpr PlaneAxis unit(int taps, int tile) { return {taps, 1, 1, tile}; }
 constexpr PlaneAxis strided(int taps, int stride, int tile) { return {taps, stride, 1, tile}; }
 constexpr PlaneAxis upsampled(int taps, int stride, int tile) { return {taps, 1, stride, tile}; }
 
+constexpr Spec tight(Spec spec) {
+  spec.is_tight = true;
+  return spec;
+}
+
 using enum Engine;
 using enum Outputs;
 constexpr bool kVectors = true, kHalfOnly = true;
@@ -156,7 +165,7 @@ constexpr Spec kList[] = {
     {kRegisters, kResult, 3, unit(3, 8), unit(3, 4), 255, !kVectors, kHalfOnly},
     {kRegisters, kResult, 3, unit(3, 7), unit(3, 4), 255, !kVectors, kHalfOnly},
     {kRegisters, kBoth, 3, unit(3, 7), unit(3, 2), 255},
-    {kRegisters, kBoth, 3, unit(3, 4), unit(3, 2), 168},
+    tight({kRegisters, kBoth, 3, unit(3, 4), unit(3, 2), 168}),
     {kRegisters, kBoth, 3, unit(3, 4), unit(3, 4), 255},
     {kRegisters, kBoth, 3, unit(3, 4), unit(3, 4), 255, kVectors},
     {kRegisters, kBoth, 3, unit(3, 7), unit(3, 2), 255, kVectors},
@@ -168,7 +177,8 @@ constexpr Spec kList[] = {
     {kRegisters, kResult, 5, unit(3, 7), unit(3, 2), 255},
     {kRegisters, kSums, 5, unit(3, 7), unit(3, 2), 255},
     {kShared, kResult, 7, unit(3, 4), unit(3, 2), 168},
-    // 4x4 planes
+    // 2x2 and 4x4 planes
+    {kRegisters, kBoth, 2, unit(2, 7), unit(2, 2), 168},
     {kShared, kResult, 4, unit(4, 4), unit(4, 2), 168},
     {kRegisters, kSums, 4, unit(4, 4), unit(4, 2), 255},
     // 5x5 planes
@@ -211,7 +221,7 @@ constexpr Spec kList[] = {
     // stride 2
     {kRegisters, kResult, 3, strided(3, 2, 4), strided(3, 2, 2), 168},
     {kRegisters, kResult, 3, strided(3, 2, 7), strided(3, 2, 1), 168},
-    {kRegisters, kResult, 3, strided(3, 2, 4), strided(3, 2, 1), 96},
+    tight({kRegisters, kResult, 3, strided(3, 2, 4), strided(3, 2, 1), 96}),
     {kRegisters, kResult, 3, strided(3, 2, 4), strided(3, 2, 2), 128, kVectors, kHalfOnly},
     {kRegisters, kBoth, 3, strided(3, 2, 4), strided(3, 2, 2), 255},
     {kRegisters, kResult, 3, upsampled(3, 2, 8), upsampled(3, 2, 2), 128},
@@ -226,7 +236,7 @@ constexpr Spec kList[] = {
     {kShared, kResult, 5, strided(5, 2, 4), strided(5, 2, 2), 168, kVectors},
     {kRegisters, kSums, 5, strided(5, 2, 4), strided(5, 2, 2), 255},
     {kRegisters, kSums, 5, strided(5, 2, 4), strided(5, 2, 2), 255, kVectors},
-    {kShared, kBoth, 5, strided(5, 2, 2), strided(5, 2, 2), 255},
+    tight({kShared, kBoth, 5, strided(5, 2, 2), strided(5, 2, 2), 255}),
     {kShared, kResult, 5, upsampled(5, 2, 8), upsampled(5, 2, 2), 168},
     {kShared, kResult, 5, upsampled(5, 2, 4), upsampled(5, 2, 4), 168, !kVectors, kHalfOnly},
     {kShared, kBoth, 5, upsampled(5, 2, 2), upsampled(5, 2, 2), 255},
@@ -235,6 +245,9 @@ constexpr Spec kList[] = {
     {kShared, kResult, 4, strided(4, 2, 4), strided(4, 2, 2), 168},
     {kRegisters, kSums, 4, strided(4, 2, 4), strided(4, 2, 2), 255},
     {kShared, kResult, 4, upsampled(4, 2, 4), upsampled(4, 2, 4), 168},
+    {kShared, kResult, 7, strided(7, 2, 2), strided(7, 2, 2), 168},
+    {kRegisters, kSums, 3, strided(7, 2, 2), strided(7, 2, 2), 255},
+    {kShared, kResult, 7, upsampled(7, 2, 4), upsampled(7, 2, 4), 255},
     // stride 2 on one axis of the plane, for volumes with thick slices
     {kRegisters, kResult, 3, strided(3, 2, 4), unit(3, 2), 128},
     {kRegisters, kSums, 3, strided(3, 2, 4), unit(3, 2), 168},
@@ -255,6 +268,9 @@ constexpr Spec kList[] = {
     {kRegisters, kBoth, 1, unit(1, 16), strided(2, 2, 1), 168},
     {kRegisters, kResult, 1, unit(1, 16), upsampled(2, 2, 2), 96},
     {kRegisters, kBoth, 1, unit(1, 16), upsampled(2, 2, 2), 168},
+    // overlapping patches
+    {kShared, kResult, 7, strided(7, 4, 2), strided(7, 4, 1), 168},
+    {kRegisters, kSums, 3, strided(7, 4, 2), strided(7, 4, 1), 255},
     // strides beyond the kernel
     {kRegisters, kResult, 3, strided(3, 4, 2), strided(3, 4, 1), 96},
     {kRegisters, kSums, 3, strided(3, 4, 2), strided(3, 4, 1), 96},

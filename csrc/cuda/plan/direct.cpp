@@ -7,22 +7,24 @@
 namespace dwconv3d::cuda {
 namespace {
 
-Demand warp_demand(const Correlation& map, int side) {
+// Of a block, in which `busy` of the warps have results, on average.
+Demand block_demand(const Correlation& map, int side, const Grid& grid, double busy) {
   const auto& [d, h, w] = map.axes;
   const int bytes = element_bytes(map.dtype);
   // One load of a warp spans several rows of the source.
   const double rows = 1 + (kWarp - 1.0) / w.results;
   const double span = 1.0 * kWarp * w.stride * bytes;
   const double lines = std::min<double>(kWarp, rows + span / 128);
-  const double sectors = std::min<double>(kWarp, span / 32) * std::min(h.taps, h.stride);
-  return {.warps = 1,
-          .instructions = d.taps * side * (side * kModel.direct_instructions + 6),
-          .serial_instructions = kModel.direct_setup_instructions,
-          .wavefronts = tap_count(map) * lines,
-          .bytes = 32 * sectors * std::min(d.taps, d.stride) / map.source.share + kWarp * bytes,
-          .sectors = sectors * d.taps,
-          .waits = 1,
-          .overlapped_waits = 1.0 * d.taps};
+  const double sectors = busy * std::min<double>(kWarp, span / 32) * std::min(h.taps, h.stride);
+  return {
+      .warps = grid.threads / kWarp,
+      .instructions = d.taps * side * (side * kModel.direct_instructions + 6),
+      .serial_instructions = kModel.direct_setup_instructions,
+      .wavefronts = busy * tap_count(map) * lines,
+      .bytes = 32 * sectors * std::min(d.taps, d.stride) / map.source.share + busy * kWarp * bytes,
+      .sectors = sectors * d.taps,
+      .waits = 1.0 * ceil_div(grid.shared_bytes / 4, grid.threads),
+      .overlapped_waits = 1.0 * d.taps};
 }
 
 }  // namespace
@@ -63,13 +65,8 @@ std::optional<Launch> direct_launch(const Task& task, const Device& device) {
                     d.taps * direct_plane_floats(*side) * 4};
     const int resident = device.resident_blocks(grid, direct_registers(*side));
     if (resident == 0) continue;
-    Demand demand = warp_demand(map, *side);
     const double busy_warps = 1.0 * volume / parts / kWarp;
-    demand.warps = threads / kWarp;
-    demand.wavefronts *= busy_warps;
-    demand.bytes *= busy_warps;
-    demand.sectors *= busy_warps;
-    demand.waits = ceil_div(grid.shared_bytes / 4, threads);
+    const Demand demand = block_demand(map, *side, grid, busy_warps);
     keep_cheaper(
         best, Launch{.task = task,
                      .params = DirectParams{map, volume, Divider(parts), Divider(map.filters),

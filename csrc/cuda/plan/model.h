@@ -25,6 +25,9 @@ struct Model {
   double sector_cycles = 1.04;    // sector between L2 and an SM
   double dram_cycles = 0.977;     // cycle of DRAM's nominal rate
 
+  // Not fitted: the simulation never misses L2. It stands for a miss in about one case of five.
+  double repeated_sector_cycles = 0.6;  // for each sector that a march launch asks for again
+
   // Shares
   double exposed_stalls = 0.842;      // of a warp's stalls, that no number of other warps hides
   double exposed_restart = 0.431;     // of a later block's start, likewise
@@ -79,10 +82,11 @@ struct Model {
   double general_load_stalls = 830;  // batch of loads
   double general_term_stalls = 3;    // rank's term of an output
 
+  // Issue slots of the direct kernel, which are counted in its machine code
   double direct_setup_instructions = 110;  // of a warp
+  double direct_instructions = 4.5;        // for each FMA
 
   // The other kernels, for each FMA
-  double direct_instructions = 4.5;
   double flat_instructions = 1.15;
   double flat_stalls = 0.202;
   double wide_instructions = 0.928;

@@ -174,9 +174,12 @@ class Planner {
         launches =
             joined(launches, march_launches(whole, device, request_.tensor_cores, thorough_));
       }
+      // The direct kernel leans on L1 for what the march kernel reads once.
+      if (auto launch = direct_launch(cropped, device); launch && (thorough_ || launches.empty())) {
+        launches.push_back(*launch);
+      }
       if (auto launch = flat_launch(whole, device)) launches.push_back(*launch);
       if (auto launch = wide_launch(cropped, device)) launches.push_back(*launch);
-      if (auto launch = direct_launch(cropped, device)) launches.push_back(*launch);
     }
 
     // The general kernel sums over the coarse side, which no tap misses for its stride.

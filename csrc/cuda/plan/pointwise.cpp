@@ -58,7 +58,7 @@ std::optional<Launch> pointwise_launch(const Task& task, const Device& device) {
   Grid grid{0, round_up(p.lanes * p.ranks, kWarp), 0};
   p.reduction = plan_reduction(p.lanes, p.ranks, 2 * *width, grid.threads);
   if (sums) grid.shared_bytes = p.reduction.scratch_bytes;
-  const int resident = device.resident_blocks(grid, pointwise_registers(*width));
+  const int resident = device.resident_blocks(grid, pointwise_registers(*width, !task.from_input));
   const int64_t groups = ceil_div(p.channels, p.lanes);
   const auto rounds = ceil_div<int64_t>(quads, p.ranks);
   // One wave of blocks, or as many more as keep the chains of sums short.

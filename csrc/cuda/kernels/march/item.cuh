@@ -52,6 +52,10 @@ struct Corner {
         column(tile.column.origin + item.tile_w * tile.column.step + item.phase[2]) {}
 };
 
+DWCONV3D_INLINE int sibling_of(const MarchParams& p, int worker) {
+  return worker & ((1 << p.sibling_bits) - 1);
+}
+
 // A worker's place in its block.
 struct Place {
   int filter;
@@ -64,11 +68,14 @@ struct Place {
   bool busy;
 
   DWCONV3D_INLINE Place(const MarchParams& p, const Assignment& job, int worker) {
+    const int sibling = sibling_of(p, worker);
+    worker >>= p.sibling_bits;
     filter = p.inner_filters.split(worker);
     column_group = p.w.workers.split(worker);
     row_group = p.h.workers.split(worker);
     filter += p.outer_filters.split(worker);
-    busy = worker < p.samples && filter < job.filters;
+    filter = filter * p.siblings + smaller(sibling, p.siblings - 1);
+    busy = worker < p.samples && filter < job.filters && sibling < p.siblings;
     // Idle workers read what the first sample's do, and store nothing.
     sample = busy ? worker : 0;
     rank = (sample * p.h.workers.value + row_group) * p.w.workers.value + column_group;

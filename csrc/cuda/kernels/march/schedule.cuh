@@ -15,7 +15,8 @@ namespace dwconv3d::cuda {
 constexpr int kActiveTaps = (1 << kMaxDepthTaps) - 1;
 constexpr int kHasPartner = 1 << kMaxDepthTaps;
 constexpr int kHasResult = 2 << kMaxDepthTaps;
-constexpr int kEnd = 4 << kMaxDepthTaps;
+constexpr int kWholeResult = 4 << kMaxDepthTaps;  // and no siblings to add it up with
+constexpr int kEnd = 8 << kMaxDepthTaps;
 constexpr int kSourceShift = 16, kPartnerShift = 20, kResultShift = 24;
 static_assert(kEnd < 1 << kSourceShift && kWidestChunk == 1 << 4);
 
@@ -109,7 +110,8 @@ DWCONV3D_INLINE void build_ticks(const MarchParams& p, const Assignment& job, co
     }
     if (kResult && drains) tick.result = entering(time - exit);
     if (kResult && drains && tick.result >= 0) {
-      tick.flags |= kHasResult | shift(p.result, corners.result, tick.result) << kResultShift;
+      tick.flags |= kHasResult | (p.siblings == 1 ? kWholeResult : 0) |
+                    shift(p.result, corners.result, tick.result) << kResultShift;
     }
     tick.write(p.ticks + (time - first_time) * kTickBytes);
   }

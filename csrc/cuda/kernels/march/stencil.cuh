@@ -84,7 +84,7 @@ class Stencil {
   static constexpr int kRows = kSpec.h.tile, kColumns = kSpec.w.tile;
   static constexpr int kTapRows = kSpec.h.taps, kTapColumns = kSpec.w.taps;
   static constexpr int kWindowRows = kSpec.h.window(), kWindowColumns = kSpec.w.window();
-  static constexpr int kBatchRows = kSpec.batch_rows(), kValues = kSpec.reduced_values();
+  static constexpr int kBatchRows = kSpec.batch_rows(kIsSm90), kValues = kSpec.reduced_values();
   static constexpr int kWeightPlane = kSpec.weight_plane(), kWeightPitch = kSpec.weight_pitch();
   // Beside sums, results leave as soon as they are done, so that the first tap can have their
   // registers. Otherwise the compiler moves both round at every tick.
@@ -140,8 +140,8 @@ class Stencil {
       if (kSums) tile_.rows[i] = opaque(inside ? tile_.rows[i] : -p.partner_offset);
     }
     result_at_ = offset;
-    tile_.mask_columns(
-        [&](int j) { return place.busy && within(left + j * w.dilation, w.results); });
+    const bool has_tile = place.busy && (kSums || sibling_of(p, thread_index()) == 0);
+    tile_.mask_columns([&](int j) { return has_tile && within(left + j * w.dilation, w.results); });
   }
 
   DWCONV3D_INLINE void load_weights(int kd) {
@@ -248,10 +248,34 @@ class Stencil {
     }
   }
 
-  DWCONV3D_INLINE void store_result(const MarchParams& p, int stage, int flags) const {
+  DWCONV3D_INLINE void store_result(const MarchParams& p, int stage, int flags) {
+    if ((flags & kWholeResult) == 0) [[unlikely]] {
+      if (!kSpec.joins_siblings() || (flags & kHasResult) == 0) return;
+      join_siblings(p);
+    }
+    // Beside sums, the other siblings keep their columns, for the partner.
+    store_tile(p, stage, !kSums || !kSpec.joins_siblings() || sibling_of(p, thread_index()) == 0);
+  }
+
+  // Leaves each sibling with the sum of their finished results.
+  DWCONV3D_INLINE void join_siblings(const MarchParams& p) {
+    auto& results = accumulators_[kDepthTaps - 1];
+    const bool exists = sibling_of(p, opaque(thread_index())) < p.siblings;
+    for_tile([&](int i, int j) { results[i][j] = exists ? results[i][j] : 0; });
+#pragma unroll 1
+    for (int lanes = 1; lanes < p.siblings; lanes *= 2) {
+      for_tile([&](int i, int j) {
+        if (is_reached(i, j)) results[i][j] += shuffle_xor(results[i][j], lanes);
+      });
+    }
+  }
+
+  DWCONV3D_INLINE static constexpr bool is_reached(int i, int j) {
     constexpr PlaneAxis kH = kSpec.h, kW = kSpec.w;
-    if ((flags & kHasResult) == 0) [[unlikely]]
-      return;
+    return kH.reached(i) && kW.reached(j);
+  }
+
+  DWCONV3D_INLINE void store_tile(const MarchParams& p, int stage, bool wanted) const {
     const Tile& tile = p.result;
     int row = result_at_;
 #pragma unroll
@@ -259,14 +283,14 @@ class Stencil {
       float values[kColumns];
 #pragma unroll
       for (int j = 0; j < kColumns; ++j) {
-        values[j] = kH.reached(i) && kW.reached(j) ? accumulators_[kDepthTaps - 1][i][j] : bias_;
+        values[j] = is_reached(i, j) ? accumulators_[kDepthTaps - 1][i][j] : bias_;
         if constexpr (!kSpec.vectors) {
           shared_store_at(row, stage + j * tile.worker_columns.cell_stride,
-                          to_bits<T, 1>(&values[j]), tile_.keep[j] != 0);
+                          to_bits<T, 1>(&values[j]), wanted && tile_.keep[j] != 0);
         }
       }
       if constexpr (kSpec.vectors)
-        shared_store(row + stage, to_bits<T, kColumns>(values), tile_.keep[0] != 0);
+        shared_store(row + stage, to_bits<T, kColumns>(values), wanted && tile_.keep[0] != 0);
     }
   }
 

@@ -135,7 +135,8 @@ MarchCost::MarchCost(const Spec& spec, const Task& task, const MarchParams& p,
     tap_.instructions =
         fma_instructions(spec) * cells * spec.plane_taps() / (h.input_dilation * w.input_dilation);
     if (spec.engine == Engine::kShared && spec.has_result()) {
-      access(tap_, spec.weight_plane() / 4.0, std::clamp(p.inner_filters.value / 4, 1, 4), 0);
+      access(tap_, spec.weight_plane() / 4.0,
+             std::clamp(p.inner_filters.value * p.siblings / 4, 1, 4), 0);
     }
     source_.instructions += branches * kModel.tap_instructions;
     source_.stalls += branches * kModel.tap_stalls;
@@ -153,6 +154,7 @@ MarchCost::MarchCost(const Spec& spec, const Task& task, const MarchParams& p,
     if (spec.has_sums()) access(partner_, own, conflicts.result, !bare * cells);
     if (task.result)
       access(result_, own, conflicts.result, bytes == 4 ? 0 : cells / (1 + spec.vectors));
+    access(result_, cells * p.sibling_bits, 1, 3 * cells * p.sibling_bits);
   }
 
   // Set-up, the weights and the reduction.
@@ -242,7 +244,10 @@ Estimate MarchCost::estimate(const MarchParams& p, const Grid& grid, int residen
                               planes / split.tap_chunks.value;
   const double results = static_cast<double>(p.map.batch) * p.map.filters * d.results *
                          p.map.axes[1].results * p.map.axes[2].results;
-  return {.cycles = launch_cycles(demand, grid.blocks, resident, device_),
+  const double repeated =
+      std::max(0.0, demand.sectors * static_cast<double>(grid.blocks) - tensor_bytes / kSector);
+  return {.cycles = launch_cycles(demand, grid.blocks, resident, device_) +
+                    kModel.repeated_sector_cycles * repeated / device_.sms,
           .useful_share = results / (worker_tiles * spec_.h.tile * spec_.w.tile),
           .bytes_in_flight =
               together * std::max((source_.bytes + partner_.bytes) * p.lookahead, result_.bytes),

@@ -191,9 +191,10 @@ double wavefronts(const MarchParams& p, const Tile& tile) {
     int stride;
   };
   const int column_phases = p.w.worker_phases.value, row_phases = p.h.worker_phases.value;
-  const int filter_stride = tile.channel.stride / tile.share.value;
-  const std::array<WorkerLoop, 7> loops{
-      {{p.inner_filters.value, filter_stride},
+  const int filter_stride = tile.channel.stride * p.siblings / tile.share.value;
+  const std::array<WorkerLoop, 8> loops{
+      {{1 << p.sibling_bits, tile.share.value == 1 ? tile.channel.stride : 0},
+       {p.inner_filters.value, filter_stride},
        {column_phases, tile.column.stride},
        {p.w.workers.value / column_phases, tile.worker_columns.group_stride},
        {row_phases, tile.row.stride},
@@ -317,8 +318,10 @@ bool fit_tiles(const Spec& spec, const BlockShape& shape, int alignment, MarchPa
     return PlaneSplit{SmallDivider(axis.workers()), SmallDivider(axis.phases),
                       Divider(dilation / axis.phases), Divider(axis.tiles)};
   };
-  p.inner_filters = SmallDivider(map.channels_last ? shape.filters : 1);
-  p.outer_filters = SmallDivider(map.channels_last ? 1 : shape.filters);
+  p.siblings = shape.siblings;
+  p.sibling_bits = std::countr_zero<unsigned>(shape.sibling_lanes());
+  p.inner_filters = SmallDivider(map.channels_last ? shape.filters / shape.siblings : 1);
+  p.outer_filters = SmallDivider(map.channels_last ? 1 : shape.filters / shape.siblings);
   p.w = split(shape.w, w.dilation);
   p.h = split(shape.h, h.dilation);
   p.samples = shape.samples;

@@ -1,6 +1,8 @@
 // Lays out the march kernel's tiles in shared memory, and shares their copies among threads.
 #pragma once
 
+#include <bit>
+
 #include "cuda/params/march.h"
 #include "cuda/params/specs.h"
 
@@ -22,10 +24,12 @@ struct BlockShape {
   int samples = 1;
   AxisShape h;
   AxisShape w;
+  int siblings = 1;           // of the filters, that add to one result
   int least_threads = kWarp;  // a large tile may need more threads to copy it than it has workers
 
+  int sibling_lanes() const { return static_cast<int>(std::bit_ceil<unsigned>(siblings)); }
   int ranks() const { return samples * h.workers() * w.workers(); }
-  int workers() const { return filters * ranks(); }
+  int workers() const { return filters / siblings * sibling_lanes() * ranks(); }
   bool operator==(const BlockShape&) const = default;
 };
 

@@ -31,6 +31,7 @@ bool suits(const Spec& spec, const Task& task) {
   const AxisMap &d = task.map.axes[0], &w = task.map.axes[2];
   if (spec.has_sums() != task.weight_sums || (task.result && !spec.has_result())) return false;
   if (!matches(spec.h, task.map.axes[1])) return false;
+  if (task.result && task.map.result.share > 1 && !spec.joins_siblings()) return false;
   if (spec.vectors && !has_whole_vectors(spec.w, task.map, task.alignment)) return false;
   if (spec.engine == Engine::kTensor) {
     if (w.taps < 5 || w.taps > spec.w.taps || !w.is_unstrided() || !d.is_unstrided()) return false;
@@ -241,7 +242,7 @@ void search(const std::vector<int>& instances, const Task& task, const Device& d
   std::vector<Candidate> candidates;
   for (const int instance : instances) {
     Search search(instance, task, device);
-    for (const BlockShape& shape : promising_shapes(specs::kList[instance], task.map)) {
+    for (const BlockShape& shape : promising_shapes(specs::kList[instance], task)) {
       const double cycles = search.rough_cycles(shape);
       if (cycles < kNever) candidates.push_back({cycles, instance, shape});
     }
@@ -274,7 +275,7 @@ const char* march_refusal(const Task& task) {
   if (map.axes[0].stride * map.axes[0].input_dilation > kMaxDepthStride) {
     return "the depth stride is above 8";
   }
-  if (task.result && map.result.share > 1) return "dx would sum over a multiplier";
+  if (task.result && map.result.share > kWarp) return "dx would sum over a multiplier above 32";
   if (!addressable(map, map.source) || !addressable(map, map.result)) {
     return "the planes are too large or too many for 32-bit offsets";
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <utility>
 
 #include "cuda/plan/launch.h"
@@ -27,15 +28,18 @@ std::vector<AxisShape> axis_shapes(const PlaneAxis& axis, const AxisMap& map, in
   return shapes;
 }
 
-// Channels-last blocks take whole sectors of each pixel, or an equal share of its channels.
+// Channels-last blocks take whole sectors of each pixel, or an equal share of its channels. Under a
+// multiplier they have whole channels, or part of one.
 std::vector<int> channel_groups(const Correlation& map) {
-  const int sector = 32 / element_bytes(map.dtype);
+  const int sector = 32 / element_bytes(map.dtype), share = map.source.share * map.result.share;
+  const int unit = share <= kWarp ? share : 1, step = std::lcm(sector, unit);
   std::vector<int> groups;
-  for (int filters = std::min(sector, map.filters); filters <= std::min(64, map.filters);
-       ++filters) {
-    const bool sectors = filters == sector || filters == 2 * sector || filters == 4 * sector;
+  for (int filters = std::min(sector, map.filters);
+       filters <= std::min(std::max(64, 8 * unit), map.filters); ++filters) {
+    const bool sectors = filters == step || filters == 2 * step || filters == 4 * step ||
+                         (filters == 8 * unit && filters >= sector);
     if (sectors ||
-        (map.filters % filters == 0 && (map.filters % sector != 0 || filters == map.filters))) {
+        (map.filters % filters == 0 && (map.filters % step != 0 || filters == map.filters))) {
       groups.push_back(filters);
     }
   }
@@ -90,7 +94,8 @@ class Shortlist {
       const auto add_samples = [&](int samples) {
         BlockShape shape = unit;
         shape.samples = samples;
-        if (!map_.channels_last) shape.filters = whole_channels(map_, units / samples);
+        if (!map_.channels_last)
+          shape.filters = whole_channels(map_, units / samples * unit.filters);
         add(lists_[size][samples > 1 && !map_.channels_last], shape);
       };
       int samples = static_cast<int>(std::min<int64_t>(units, map_.batch));
@@ -139,9 +144,11 @@ class Shortlist {
 
 }  // namespace
 
-std::vector<BlockShape> promising_shapes(const Spec& spec, const Correlation& map) {
+std::vector<BlockShape> promising_shapes(const Spec& spec, const Task& task) {
+  const Correlation& map = task.map;
+  const int siblings = task.result ? map.result.share : 1;
   const bool tensor = spec.engine == Engine::kTensor, whole_rows = !map.channels_last && !tensor;
-  const std::vector<int> groups = map.channels_last ? channel_groups(map) : std::vector{1};
+  const std::vector<int> groups = map.channels_last ? channel_groups(map) : std::vector{siblings};
   const int most = kMaxThreads / (tensor ? kWarp : 1) / groups[0];
   const auto rows = axis_shapes(spec.h, map.axes[1], std::min(most, 64), !tensor, true);
   Shortlist shortlist(spec, map);
@@ -149,7 +156,9 @@ std::vector<BlockShape> promising_shapes(const Spec& spec, const Correlation& ma
     // A sliver of a plane is mostly halo.
     if (whole_rows && w.tiles > 1 && w.workers() * spec.w.tile < 32) continue;
     for (const AxisShape& h : rows) {
-      for (const int filters : groups) shortlist.add_multiples({filters, 1, h, w});
+      for (const int filters : groups) {
+        if (filters % siblings == 0) shortlist.add_multiples({filters, 1, h, w, siblings});
+      }
     }
   }
   return shortlist.shapes();

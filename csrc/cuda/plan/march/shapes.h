@@ -3,11 +3,12 @@
 
 #include <vector>
 
+#include "cuda/plan/launch.h"
 #include "cuda/plan/march/layout.h"
 
 namespace dwconv3d::cuda {
 
 // For each size of block, the few that waste least on idle workers and halos.
-std::vector<BlockShape> promising_shapes(const Spec& spec, const Correlation& map);
+std::vector<BlockShape> promising_shapes(const Spec& spec, const Task& task);
 
 }  // namespace dwconv3d::cuda

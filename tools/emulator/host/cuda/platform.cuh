@@ -20,6 +20,8 @@
 
 namespace dwconv3d::cuda {
 
+constexpr bool kIsSm90 = false;
+
 inline int thread_index() { return emulator::running.thread; }
 inline int thread_count() { return emulator::running.threads; }
 inline int block_index() { return emulator::running.block; }
