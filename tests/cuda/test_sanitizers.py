@@ -105,6 +105,7 @@ def test_no_data_race():
         (make_layer((1, 1, 5, 12, 12), (2, 9, 9)), torch.float32, False, 0),
         (make_layer((3, 8, 9, 7, 7), 3), torch.float16, False, 0),
         (OTHERS["k1-multiplier4"], torch.float32, True, 0),
+        (MARCH["k3-multiplier3"], torch.bfloat16, False, 0),
         (OTHERS["direct-k5"], torch.bfloat16, False, 0),
     ]
     assert check("tsan", calls) == FAMILIES

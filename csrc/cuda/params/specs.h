@@ -245,7 +245,7 @@ constexpr Spec kList[] = {
     {kShared, kResult, 4, strided(4, 2, 4), strided(4, 2, 2), 168},
     {kRegisters, kSums, 4, strided(4, 2, 4), strided(4, 2, 2), 255},
     {kShared, kResult, 4, upsampled(4, 2, 4), upsampled(4, 2, 4), 168},
-    {kShared, kResult, 7, strided(7, 2, 2), strided(7, 2, 2), 168},
+    {kShared, kResult, 7, strided(7, 2, 4), strided(7, 2, 1), 255},
     {kRegisters, kSums, 3, strided(7, 2, 2), strided(7, 2, 2), 255},
     {kShared, kResult, 7, upsampled(7, 2, 4), upsampled(7, 2, 4), 255},
     // stride 2 on one axis of the plane, for volumes with thick slices

@@ -33,6 +33,7 @@ class Stencil {
     place_window(p, place, source);
     place_tile(p, place, result);
     weights_at_ = p.weights + place.filter * kWeightPitch * 4;
+    if (!kWeightsInRegisters) weights_at_ = opaque(weights_at_);
     if constexpr (kSums) {
       const bool sums_bias = job.tap_chunk == p.bias.tap_chunk;
       bias_flags_ = !sums_bias ? 0 : p.bias.source_taps != 0 ? p.bias.source_taps : kHasPartner;

@@ -20,7 +20,12 @@
 
 namespace dwconv3d::cuda {
 
+// Between them, the builds check the kernels' forms for every architecture.
+#ifdef __SANITIZE_ADDRESS__
 constexpr bool kIsSm90 = false;
+#else
+constexpr bool kIsSm90 = true;
+#endif
 
 inline int thread_index() { return emulator::running.thread; }
 inline int thread_count() { return emulator::running.threads; }
