@@ -37,7 +37,7 @@ class Coverage {
       }
     }
     for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
-      for (const int step : {0, 1, 2, 3, 4, 8}) {
+      for (const int step : {0, 1, 2, 3, 4, 6, 8}) {
         for (const Kind kind : {kPack, kUnpack}) {
           if (reached.contains({kind, static_cast<int>(dtype), step, 0})) continue;
           names.push_back(concat(kind == kPack ? "pack " : "unpack ", name(dtype), " step ", step));

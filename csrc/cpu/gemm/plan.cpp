@@ -177,7 +177,7 @@ double estimate(const Plan& plan) {
     round = filters * height * (vectors * product_cycles(filters, height) + 4);
   } else {
     round = height * vectors * (filters * product_cycles(height, vectors) + 3.5);
-    if (filters <= 2) round += height * kRowCycles;
+    if (filters <= 2 && vectors > kShortRow) round += height * kRowCycles;
   }
   round += kRoundCycles;
 

@@ -73,9 +73,8 @@ struct Plan {
   // The most cells that one channel's tile of this tensor, or its window, takes in scratch.
   int64_t tile_cells(Role role) const;
   int64_t window_cells() const;
-  int64_t sum_bytes() const {
-    return channel_tile * tile_cells(result) * cell_bytes();
-  }  // of a task
+  // Of one task.
+  int64_t sum_bytes() const { return channel_tile * tile_cells(result) * cell_bytes(); }
   int64_t scratch_cells() const;
 };
 

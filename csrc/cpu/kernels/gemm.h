@@ -13,8 +13,8 @@ class Multiplier {
   static void multiply(const Gemm& gemm) {
     const Gemm g = gemm;  // a copy, which stores cannot alias
     // Short sums are mostly stores, and a load waits long for a store that it overlaps in part.
-    // So they go along one row at a time, and the rows of a block lie far apart.
-    if (g.in.row_count <= 2) {
+    // So long rows go one at a time, and the rows of a block lie far apart.
+    if (g.in.row_count <= 2 && g.vectors > kShortRow) {
       for (int row = 0; row < g.out.row_count; ++row) {
         multiply_rows<1, kWidth<1>>(g, row, 1, add_dense_rows(g, row));
       }

@@ -23,6 +23,9 @@ struct Matrix {
   int scalar_pitch = 0;  // from one row's scalars to the next row's
 };
 
+// In vectors. Longer rows that are sums of one or two others are made one at a time.
+constexpr int kShortRow = 6;
+
 // Two matrices with the same columns, and a scalar for each pair of their rows.
 struct Gemm {
   Matrix in;

@@ -34,7 +34,7 @@ struct Transfer {
 
   // The step, if it is one of those with shuffles of their own, or else 0 for transposes.
   int shuffled_step() const {
-    const bool has_shuffles = step == phases && (step <= 4 || step == 8);
+    const bool has_shuffles = step == phases && (step <= 4 || step == 6 || step == 8);
     return has_shuffles && phase_positions == nullptr ? static_cast<int>(step) : 0;
   }
 };

@@ -26,6 +26,8 @@ class Copier {
         return interleaved<3>(transfer, tensor, end, scratch);
       case 4:
         return interleaved<4>(transfer, tensor, end, scratch);
+      case 6:
+        return interleaved<6>(transfer, tensor, end, scratch);
       case 8:
         return interleaved<8>(transfer, tensor, end, scratch);
       default:

@@ -37,8 +37,8 @@ Extent extent_of(const Plan& plan, const Side& side, int64_t Relation::* size) {
 double transfer_cycles(const Plan& plan, const Side& side, const Extent& extent) {
   if (plan.family == Family::kRows) {
     const int64_t step = side.phases * side.strides.axes[kW];
-    constexpr std::array kShuffleCycles{1.5, 3.0, 4.0, 5.0, 10.0};  // by step
-    return extent.all() * kShuffleCycles[std::min<int64_t>(step, 5) - 1] +
+    constexpr std::array kShuffleCycles{1.5, 3.0, 4.0, 5.0, 10.0, 6.0, 10.0};  // by step
+    return extent.all() * kShuffleCycles[std::min<int64_t>(step, 7) - 1] +
            extent.planes * extent.rows * kRowCycles;
   }
   if (plan.problem.layout == Layout::kNDHWC) return extent.all() * 6;

@@ -74,16 +74,6 @@ Walk choose_walk(const Tiling& axis, const Sweeps& sweeps) {
   return walk;
 }
 
-void choose_slide(Plan& plan) {
-  const Sweeps& sweeps = plan.sweeps();
-  const Tiling &h = plan.axes[kH], &w = plan.axes[kW];
-  const Walk along_h = choose_walk(h, sweeps), along_w = choose_walk(w, sweeps);
-  // Lanes prefer W, along which their strips are contiguous.
-  const double bias = plan.family == Family::kLanes ? 1.15 : 1;
-  plan.slide = bias * product_cycles(plan, h, along_h) < product_cycles(plan, w, along_w) ? kH : kW;
-  plan.walk = plan.slide == kH ? along_h : along_w;
-}
-
 // The most cells by which the windows of an axis pass either end of the data.
 int64_t overhang(const Relation& r) {
   const int64_t last =
@@ -103,6 +93,23 @@ bool can_skip_packing(const Plan& plan) {
   return !plan.staged && plan.source.multiplier == 1 && d.taps <= plan.planes_per_sweep &&
          (whole || plan.kernels->has_masks) && (!rows || (w.stride == 1 && overhang(w) <= 0)) &&
          slide.lattices == 1 && overhang(slide) <= slide.stride;
+}
+
+// False if the plan is unpacked, and cannot be with strips along either axis.
+bool choose_slide(Plan& plan) {
+  const bool rows = plan.family == Family::kRows;
+  const auto slide_along = [&](int axis) {
+    plan.slide = axis;
+    plan.walk = choose_walk(plan.axes[axis], plan.sweeps());
+    return plan.packed || can_skip_packing(plan);
+  };
+  const auto cycles = [&](int axis) {
+    return product_cycles(plan, plan.axes[axis], choose_walk(plan.axes[axis], plan.sweeps()));
+  };
+  // Lanes prefer W, along which their strips are contiguous. The other axis may meet less padding.
+  const int best = (rows ? 1 : 1.15) * cycles(kH) < cycles(kW) ? kH : kW, other = kH + kW - best;
+  return slide_along(best) ||
+         (!rows && plan.axes[other].tile >= 4 * plan.axes[other].unit() && slide_along(other));
 }
 
 // Whether the vectors of a strip along W, in a channels-last tensor, share a few cache sets.
@@ -168,7 +175,7 @@ void choose_tasks(Plan& plan, const Limits& limits) {
 // In NDHWC a group should be a few whole cache lines long, or hold all of a few channels where
 // positions do not start on a line. Large kernels have time to fetch, and need the cache for their
 // windows; unpacked sweeps have no ring to keep there, and stream best through whole positions, as
-// long as the filters stay near the first-level cache.
+// long as the filters stay near the first-level cache. So does a dx that is mostly zeros.
 int64_t group_members(const Plan& plan) {
   const Problem& problem = plan.problem;
   const int64_t lanes = plan.lanes();
@@ -177,7 +184,7 @@ int64_t group_members(const Plan& plan) {
   const int64_t bytes = element_bytes(problem.dtype);
   int64_t channels = problem.channels * bytes % 64 == 0 || problem.channels > 128 ? 64 : 128;
   if (problem.taps() >= 125) channels = (problem.taps() > 1024 ? 32 : 64) / bytes;
-  if (!plan.packed) {
+  if (!plan.packed || plan.skips_gaps()) {
     const bool cached = problem.channels * (problem.taps() + 1) <= kCachedFilters;
     channels = cached ? 512 : 256 / bytes;
   }
@@ -197,15 +204,7 @@ std::optional<Plan> plan_tile(Plan plan, Family family, bool packed, const Limit
   plan.groups = ceil_div(problem.channels, plan.group_channels);
   plan.staged = rows ? plan.axes[kW].relation.input_dilation * plan.result.strides.axes[kW] > 1
                      : problem.layout == Layout::kNCDHW || plan.result.multiplier > 1;
-  if (!choose_tile(plan, limits.tile_extent)) return std::nullopt;
-  choose_slide(plan);
-  if (!plan.packed && !can_skip_packing(plan)) {
-    // Strips along the other axis may meet less padding.
-    plan.slide = kH + kW - plan.slide;
-    const Tiling& other = plan.axes[plan.slide];
-    plan.walk = choose_walk(other, plan.sweeps());
-    if (rows || other.tile < 4 * other.unit() || !can_skip_packing(plan)) return std::nullopt;
-  }
+  if (!choose_tile(plan, limits.tile_extent) || !choose_slide(plan)) return std::nullopt;
   plan.along_channels = !plan.packed && !rows && problem.channels % plan.lanes() == 0 &&
                         limits.along_channels.value_or(gains_from_channel_strips(plan));
   if (plan.along_channels) {

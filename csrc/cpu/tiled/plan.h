@@ -80,6 +80,10 @@ struct Plan {
   bool has_weight_gradient() const { return pass && pass->weight; }
   bool has_bias_gradient() const { return pass && pass->bias; }
   bool has_gradients() const { return has_weight_gradient() || has_bias_gradient(); }
+  // Gaps in dx are zeros, which need no sweep.
+  bool skips_gaps() const {
+    return pass && (axes[kH].relation.has_gaps() || axes[kW].relation.has_gaps());
+  }
   Products products() const;
   const Sweeps& sweeps() const {
     if (along_channels) return kernels->channel_sweeps[static_cast<int>(problem.dtype)];

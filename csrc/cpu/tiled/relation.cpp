@@ -51,6 +51,11 @@ Segment Tiling::segment(int64_t index) const {
           .first_source = source_lattice + origin * r.lattices};
 }
 
+bool Tiling::is_gap(const Window& window, int64_t result) const {
+  const int64_t span = relation.span();
+  return floor_mod(result + window.shift + span - 1, relation.input_dilation) >= span;
+}
+
 // No window is wider than both the first and the last of its lattice, and another lattice's can
 // start one source earlier and end one later.
 int64_t Tiling::most_cells() const {

@@ -22,6 +22,8 @@ struct Relation : PassAxis<int64_t> {
   // A dilated axis without a stride can be taken as this many interleaved undilated ones.
   int64_t lattices = 1;
 
+  // Results that no tap reaches, as for dx under a stride beyond the kernel.
+  bool has_gaps() const { return span() < input_dilation; }
   int64_t weight_index(int64_t tap) const { return (first_tap + tap * tap_step) * tap_pitch; }
 };
 
@@ -56,6 +58,7 @@ struct Tiling {
   int64_t segments() const;
   Segment segment(int64_t index) const;
   int64_t most_cells() const;
+  bool is_gap(const Window& window, int64_t result) const;
 
   // Chooses tiles of about equal size, as few as keep them within `limit` results or one unit.
   void limit_tile(int64_t limit);

@@ -62,6 +62,7 @@ void AxisPieces::update(const Plan& plan, int axis, const Window& window) {
   pieces_.reserve(window.results);
   runs_.reserve(window.results * tiling.relation.taps / tiling.unit());
   for (int64_t phase = 0; phase < std::min(walk.phases, window.results); ++phase) {
+    if (axis != kD && plan.skips_gaps() && tiling.is_gap(window, phase)) continue;
     // A row's last, partial vector is a strip of its own if it goes straight to the tensor.
     const bool has_rest = !plan.staged && window.results % tiling.lanes != 0;
     const int64_t vectors = ceil_div(window.results - phase, period) - (has_rest ? 1 : 0);

@@ -81,14 +81,42 @@ Transfer box_transfer(const Plan& plan, const Side& side, int64_t channels, cons
   return t;
 }
 
+// Only where a vector is one position can single columns be left out.
+bool selects_columns(const Plan& plan) {
+  return plan.family == Family::kLanes && plan.problem.layout == Layout::kNDHWC;
+}
+
+// The results for which `wanted(row, column)` holds. Without single columns, it gets the first.
+template <typename Wanted>
+void assign_spans(std::vector<Span>& spans, const Plan& plan, int64_t channels, const Window& h,
+                  const Window& w, const Wanted& wanted) {
+  const Strides& strides = plan.result.strides;
+  const bool channels_last = plan.problem.layout == Layout::kNDHWC;
+  const int64_t columns = selects_columns(plan) ? w.results : 1;
+  const int64_t length = w.results / columns * (channels_last ? channels : 1);
+  const int64_t row_stride = strides.axes[kH] * plan.axes[kH].relation.lattices;
+  spans.clear();
+  for (int64_t channel = 0; channel < (channels_last ? 1 : channels); ++channel) {
+    for (int64_t row = 0; row < h.results; ++row) {
+      for (int64_t column = 0; column < columns; ++column) {
+        if (!wanted(row, column)) continue;
+        const int64_t offset =
+            channel * strides.channel + row * row_stride + column * strides.axes[kW];
+        if (spans.empty() || spans.back().offset + spans.back().length != offset) {
+          spans.push_back({offset, 0});
+        }
+        spans.back().length += length;
+      }
+    }
+  }
+}
+
 void assign_transfers(std::vector<Transfer>& transfers, const Plan& plan, const Side& side,
                       int64_t channels, const Selection& h, const Selection& w,
                       const int32_t* positions = nullptr) {
-  // Only where a vector is one position can single columns be left out.
-  const bool sparse = plan.family == Family::kLanes && plan.problem.layout == Layout::kNDHWC;
   transfers.clear();
   h.for_each([&](const Progression& rows) {
-    (sparse ? w : Selection{w.range}).for_each([&](const Progression& columns) {
+    (selects_columns(plan) ? w : Selection{w.range}).for_each([&](const Progression& columns) {
       transfers.push_back(box_transfer(plan, side, channels, rows, columns, positions));
     });
   });
@@ -113,8 +141,18 @@ void PlaneTransfers::assign(const Plan& plan, int64_t channels, const Window& h,
     assign_transfers(inputs, plan, plan.result, channels, results_with_taps(along_h, h),
                      results_with_taps(along_w, w));
   }
-  if (plan.has_results()) {
+  if (!plan.has_results()) return;
+  if (plan.skips_gaps()) {
+    assign_transfers(results, plan, plan.result, channels, results_with_taps(along_h, h),
+                     results_with_taps(along_w, w));
+    assign_spans(gaps, plan, channels, h, w, [&](int64_t row, int64_t column) {
+      return along_h.is_gap(h, row) || (selects_columns(plan) && along_w.is_gap(w, column));
+    });
+  } else {
     assign_transfers(results, plan, plan.result, channels, {{0, h.results}}, {{0, w.results}});
+  }
+  if (plan.pass && plan.axes[kD].relation.has_gaps()) {
+    assign_spans(plane, plan, channels, h, w, [](int64_t, int64_t) { return true; });
   }
 }
 

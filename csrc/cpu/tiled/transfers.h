@@ -7,11 +7,19 @@
 
 namespace dwconv3d::cpu::tiled {
 
+// Neighbouring elements of a tensor.
+struct Span {
+  int64_t offset;
+  int64_t length;
+};
+
 // The copies for one depth plane of a tile. Offsets count from cell 0 or result 0 of its windows.
 struct PlaneTransfers {
   std::vector<Transfer> sources;
   std::vector<Transfer> inputs;  // x, for the weight gradient
   std::vector<Transfer> results;
+  std::vector<Span> plane;                // all of dx
+  std::vector<Span> gaps;                 // and the part that `results` leaves out
   std::vector<int32_t> source_positions;  // which `sources` may point to
 
   void assign(const Plan& plan, int64_t channels, const Window& h, const Window& w);

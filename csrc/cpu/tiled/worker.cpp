@@ -1,6 +1,7 @@
 #include "cpu/tiled/worker.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/arithmetic.h"
 
@@ -32,7 +33,8 @@ Worker::Worker(const Plan& plan, const Tensors& tensors, float* scratch)
       ring_(scratch),
       results_(ring_ + plan.ring * plan.source.plane_pitch),
       // A plane done in one sweep can overwrite its inputs, which saves cache.
-      inputs_(plan.axes[kD].relation.taps * plan.source.multiplier <= plan.planes_per_sweep
+      inputs_(plan.axes[kD].relation.taps * plan.source.multiplier <= plan.planes_per_sweep &&
+                      !plan.skips_gaps()
                   ? results_
                   : results_ + plan.result.plane_pitch),
       filters_(results_ + 2 * plan.result.plane_pitch),
@@ -72,6 +74,8 @@ void Worker::enter(const Tile& tile, int64_t channels) {
     clear_padding(plan_, h, w, ring_ + cell * plan_.source.plane_pitch);
   }
   if (same_plane && channels == channels_) return;
+  // Gaps along a row may leave with the results around them.
+  if (plan_.staged && plan_.skips_gaps()) std::fill_n(results_, plan_.result.plane_pitch, 0.0F);
 
   channels_ = channels;
   members_ = ceil_div(channels, plan_.member_channels());
@@ -88,18 +92,28 @@ void Worker::march(const Tile& next) {
   const Relation& r = plan_.axes[kD].relation;
   const Window& window = tile_.windows[kD];
   const bool sweeps = plan_.has_results() || plan_.has_weight_gradient();
+  const auto is_gap = [&](int64_t d) {
+    return plan_.pass && r.has_gaps() && plan_.axes[kD].is_gap(window, d);
+  };
 
   int64_t cell = window.data.begin;
   for (int64_t d = 0; sweeps && d < window.results; ++d) {
     for (const int64_t end = reach(r, window, d); plan_.packed && cell < end; ++cell) {
       if (is_needed(r, window, cell)) pack_source(cell);
     }
-    if (plan_.prefetches) {
-      const bool last = d + 1 == window.results;
-      look_ahead(last ? next : tile_, last ? 0 : d + 1);
+    const int64_t origin = tile_.result_origin + d * plan_.result.plane_stride;
+    if (is_gap(d)) {
+      clear(transfers_.plane, origin);
+      continue;
     }
-    compute_plane(depth_.runs_of(depth_.pieces()[d]),
-                  tile_.result_origin + d * plan_.result.plane_stride);
+    if (plan_.prefetches) {
+      int64_t following = d + 1;
+      while (following < window.results && is_gap(following)) ++following;
+      const bool last = following == window.results;
+      look_ahead(last ? next : tile_, last ? 0 : following);
+    }
+    clear(transfers_.gaps, origin);
+    compute_plane(depth_.runs_of(depth_.pieces()[d]), origin);
   }
   for (cell = std::max(cell, window.owned.begin); cell < window.owned.end; ++cell) {
     pack_source(cell);
@@ -153,6 +167,13 @@ void Worker::add_to_bias_gradient(const float* plane) {
     }
   }
   sums_.count(side.phases);
+}
+
+void Worker::clear(const std::vector<Span>& spans, int64_t origin) const {
+  for (const Span& span : spans) {
+    std::memset(static_cast<char*>(tensors_.result) + (origin + span.offset) * element_bytes_, 0,
+                span.length * element_bytes_);
+  }
 }
 
 void Worker::compute_plane(std::span<const Run> planes, int64_t origin) {

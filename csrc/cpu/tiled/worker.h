@@ -36,6 +36,7 @@ class Worker {
   void look_ahead(const Tile& tile, int64_t result);
   void pack_source(int64_t cell);
   void add_to_bias_gradient(const float* plane);
+  void clear(const std::vector<Span>& spans, int64_t origin) const;
   void compute_plane(std::span<const Run> planes, int64_t origin);
   void sweep(std::span<const Run> planes, int64_t origin);
   template <typename Byte>
