@@ -18,12 +18,8 @@ using Mask = std::optional<GradientMask>;
 // Below this, planning the other family would cost more than it could gain.
 constexpr double kSmallCycles = 100000;
 
-// The gemm family's estimates are the more hopeful for single filters, and where it takes one
-// channel at a time out of many interleaved ones.
-double gemm_handicap(const Problem& problem) {
-  const bool interleaved = problem.layout == Layout::kNDHWC && problem.channels > 1;
-  return (problem.multiplier >= 8 && !problem.transposed ? 0.95 : 1.45) * (interleaved ? 1.5 : 1);
-}
+// By how much the gemm family's estimates are the more hopeful.
+constexpr double kGemmHandicap = 1.3;
 
 Problem simplified(Problem problem, const Mask& mask) {
   // db alone is the sum of dy, whatever the layer, so it need not visit the input's positions.
@@ -66,7 +62,7 @@ Choice choose(const Problem& layer, const Mask& mask) {
                                         {mask && mask->bias, kGradBias}}) {
     if (!wanted) continue;
     cycles += choice.products.emplace_back(gemm::make_plan(problem, product, kernels)).cycles;
-    if (choice.tiled && tiled_cycles < gemm_handicap(problem) * cycles) return {choice.tiled, {}};
+    if (choice.tiled && tiled_cycles < kGemmHandicap * cycles) return {choice.tiled, {}};
   }
   return {std::nullopt, std::move(choice.products),
           choice.tiled ? "it has no faster tiling" : tiled::refusal(problem, mask)};

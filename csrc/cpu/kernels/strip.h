@@ -69,7 +69,8 @@ DWCONV3D_INLINE void move_strip(const Port<Byte>& port, const Strip& place,
   }
 }
 
-// One strip's share.
+// One strip's share, into the second-level cache. The first has no room for the next plane, and
+// waits for fewer lines at a time.
 template <typename S>
 DWCONV3D_INLINE void prefetch(Sweep& s) {
   const Prefetch* next = s.prefetches;
@@ -80,7 +81,7 @@ DWCONV3D_INLINE void prefetch(Sweep& s) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     Strided<S, const char> lines(reinterpret_cast<const char*>(next->first), step);
     DWCONV3D_UNROLL
-    for (int i = 0; i < 4; ++i) __builtin_prefetch(lines.at(i));
+    for (int i = 0; i < 4; ++i) __builtin_prefetch(lines.at(i), 0, 2);
   } while (++next != s.prefetches);
 }
 

@@ -39,9 +39,9 @@ struct Avx2 {
                                  0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080};
     return Floats(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(v), __m256i(kUpperHalves)));
   }
-  DWCONV3D_INLINE static Shorts truncate(Words v) {
-    return _mm_packus_epi32(_mm256_castsi256_si128(__m256i(v)),
-                            _mm256_extracti128_si256(__m256i(v), 1));
+  DWCONV3D_INLINE static Shorts upper_halves(Words v) {
+    const auto lower = __m256i(v >> 16);
+    return _mm_packus_epi32(_mm256_castsi256_si128(lower), _mm256_extracti128_si256(lower, 1));
   }
   DWCONV3D_INLINE static Floats from_half(Shorts v) { return _mm256_cvtph_ps(v); }
   DWCONV3D_INLINE static Shorts to_half(Floats v) {

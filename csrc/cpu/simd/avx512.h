@@ -22,13 +22,17 @@ struct Avx512 {
     return _mm512_fmadd_pd(a, b, c);
   }
 
-  // The all-lanes mask costs nothing, and avoids false warnings from GCC 12's unmasked forms.
   DWCONV3D_INLINE static Floats from_bfloat16(Shorts v) {
-    return Floats(Words(_mm512_maskz_cvtepu16_epi32(0xffff, v)) << 16);
+    const Words spread = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
+    return Floats(
+        _mm512_maskz_permutexvar_epi16(0xaaaaaaaa, __m512i(spread), _mm512_castsi256_si512(v)));
   }
-  DWCONV3D_INLINE static Shorts truncate(Words v) {
-    return _mm512_maskz_cvtepi32_epi16(0xffff, __m512i(v));
+  DWCONV3D_INLINE static Shorts upper_halves(Words v) {
+    const Words odd = Words{0, 1, 2, 3, 4, 5, 6, 7} * 0x40004 + 0x30001;
+    const __m512i gathered = _mm512_permutexvar_epi16(__m512i(odd), __m512i(v));
+    return Shorts{gathered[0], gathered[1], gathered[2], gathered[3]};
   }
+  // The all-lanes mask costs nothing, and avoids false warnings from GCC 12's unmasked forms.
   DWCONV3D_INLINE static Floats from_half(Shorts v) { return _mm512_maskz_cvtph_ps(0xffff, v); }
   DWCONV3D_INLINE static Shorts to_half(Floats v) {
     return _mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);

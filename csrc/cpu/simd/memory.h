@@ -45,7 +45,7 @@ DWCONV3D_INLINE Stored<S, T> encode(Vector<S, T> v) {
   if constexpr (std::is_same_v<T, Half>) {
     return S::to_half(v);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
-    return S::truncate(round_to_bfloat16<S>(v) >> 16);
+    return S::upper_halves(round_to_bfloat16<S>(v));
   } else {
     return v;
   }

@@ -20,11 +20,13 @@ struct Portable {
   using Words = uint32_t __attribute__((vector_size(16)));
   using Shorts = uint16_t __attribute__((vector_size(8)));
 
-  // Between 16 and 32 bits a lane; `truncate` is given values that fit.
+  // Between 16 bits a lane and the upper halves of 32.
   DWCONV3D_INLINE static Floats from_bfloat16(Shorts v) {
     return Floats(__builtin_convertvector(v, Words) << 16);
   }
-  DWCONV3D_INLINE static Shorts truncate(Words v) { return __builtin_convertvector(v, Shorts); }
+  DWCONV3D_INLINE static Shorts upper_halves(Words v) {
+    return __builtin_convertvector(v >> 16, Shorts);
+  }
 
 #ifdef __aarch64__
   DWCONV3D_INLINE static Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
@@ -53,7 +55,7 @@ struct Portable {
     magnitude = size < 0x1p-14F ? Words(size + 0.5F) - 0x3f000000 : magnitude;
     magnitude = size >= 65520.0F ? Words{} + 0x7c00 : magnitude;
     magnitude = bits > 0x7f800000 ? Words{} + 0x7e00 : magnitude;
-    return truncate(magnitude | ((Words(v) >> 16) & 0x8000));
+    return upper_halves((magnitude << 16) | (Words(v) & 0x80000000));
   }
 #endif
 };

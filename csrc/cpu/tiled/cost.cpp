@@ -58,13 +58,9 @@ double taps_of_a_result(const Plan& plan, int a) {
   return std::min(all, reach / step / real(r.input_dilation));
 }
 
-// A stride above the kernel's span skips planes and rows.
-double share_read(const Tiling& axis) {
-  const Relation& r = axis.relation;
-  return axis.owns_sources ? 1 : std::min(1.0, real(r.span()) / real(r.stride));
-}
+double share_read(const Tiling& axis) { return axis.owns_sources ? 1 : axis.relation.share_read(); }
 
-// The same for the inputs at results that no tap reaches.
+// Inputs at results that no tap reaches are not read either.
 double share_with_taps(const Tiling& axis) {
   return std::min(1.0, real(axis.relation.span()) / real(axis.relation.input_dilation));
 }

@@ -135,6 +135,24 @@ bool gains_from_packing(const Plan& plan) {
   return d.taps * h.taps > most_loads * d.stride * h.stride;
 }
 
+bool gains_from_prefetches(const Plan& plan, const Limits& limits) {
+  const Relation &d = plan.axes[kD].relation, &h = plan.axes[kH].relation,
+                 &w = plan.axes[kW].relation;
+  const Strides &source = plan.source.strides, &result = plan.result.strides;
+  // Planes of a few elements would ask for each cache line many times over.
+  if (std::max(source.axes[kD], result.axes[kD]) < 8) return false;
+  const auto bytes = static_cast<double>(plan.problem.batch * (source.sample + result.sample) *
+                                         element_bytes(plan.problem.dtype));
+  const auto cached = static_cast<double>(limits.cached_bytes);
+  // A strided sweep over the tensor itself is one long stream of loads. If it takes whole cache
+  // lines at once, the hardware keeps up with it from the last-level cache, though not from memory.
+  const bool whole_lines = plan.along_channels || (!plan.packed && plan.lanes() == 16);
+  if (!whole_lines || plan.groups > 1 || d.stride * h.stride * w.stride < 4) {
+    return bytes > cached;
+  }
+  return bytes * d.share_read() * h.share_read() * w.share_read() > 4 * cached;
+}
+
 int64_t count_tiles(const Plan& plan) {
   int64_t tiles = plan.problem.batch;
   for (const Tiling& axis : plan.axes) tiles *= axis.segments();
@@ -265,22 +283,13 @@ std::optional<Plan> make_plan(const Problem& problem, const Pass& pass, const Ke
   common.filter_pitch = (problem.taps() + 1) * kernels.lanes;
   common.planes_per_sweep = std::max<int64_t>(
       kSweepTaps / (ceil_div(h.taps, h.input_dilation) * ceil_div(w.taps, w.input_dilation)), 1);
-  const int64_t elements =
-      problem.batch * (common.source.strides.sample + common.result.strides.sample);
-  // Planes of a few elements would ask for each cache line many times over.
-  const int64_t plane = std::max(common.source.strides.axes[kD], common.result.strides.axes[kD]);
-  common.prefetches = elements * element_bytes(problem.dtype) > limits.cached_bytes && plane >= 8;
 
   std::optional<Plan> plan = plan_family(common, Family::kRows, limits);
   const std::optional<Plan> lanes = plan_family(common, Family::kLanes, limits);
   if (lanes && (!plan || estimate(*lanes).total < estimate(*plan).total)) plan = lanes;
   if (!plan) return plan;
   choose_tasks(*plan, limits);
-  // A strided sweep over the tensor itself is one long stream of loads, which the hardware follows
-  // if it takes whole cache lines at once.
-  const bool whole_lines = plan->along_channels || (!plan->packed && kernels.lanes == 16);
-  if (whole_lines && plan->groups == 1 && d.stride * h.stride * w.stride >= 4)
-    plan->prefetches = false;
+  plan->prefetches = gains_from_prefetches(*plan, limits);
   return plan;
 }
 

@@ -1,6 +1,7 @@
 // One axis of a pass, and its division into tiles.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "core/pass.h"
@@ -22,6 +23,10 @@ struct Relation : PassAxis<int64_t> {
   // A dilated axis without a stride can be taken as this many interleaved undilated ones.
   int64_t lattices = 1;
 
+  // A stride above the kernel's span skips sources.
+  double share_read() const {
+    return std::min(1.0, static_cast<double>(span()) / static_cast<double>(stride));
+  }
   // Results that no tap reaches, as for dx under a stride beyond the kernel.
   bool has_gaps() const { return span() < input_dilation; }
   int64_t weight_index(int64_t tap) const { return (first_tap + tap * tap_step) * tap_pitch; }

@@ -64,6 +64,9 @@ bool choose_tile(Plan& plan, int64_t largest_extent) {
       h.relation.span() > h.relation.stride || w.relation.span() > w.relation.stride;
   const int64_t cached_kib = rows ? 128 : std::max<int64_t>(16 * plan.lanes(), 128);
   const int64_t target = (has_halo ? cached_kib : (rows ? 32 : 64)) * kFloatsPerKiB;
+  // Sweeps that go straight to x and dx want a plane of each in the cache, and the next two.
+  const int64_t planes =
+      !rows && has_halo && !plan.staged && plan.products() == Products::kBoth ? 4 : 1;
   // Short rows waste memory bandwidth, and for the rows family so do short strips along H.
   const int64_t long_row = rows ? 512 : 64, least_height = rows ? 8 : 1;
 
@@ -76,7 +79,7 @@ bool choose_tile(Plan& plan, int64_t largest_extent) {
   while (true) {
     const bool possible = lay_out(plan);
     const bool fits = possible && plan.scratch_floats() <= budget;
-    if (fits && plan.ring * plan.source.plane_pitch + plan.result.plane_pitch <= target)
+    if (fits && plan.ring * plan.source.plane_pitch + planes * plan.result.plane_pitch <= target)
       return true;
     const bool h_shrinks =
         h.tile > h.unit() && (!fits || (halo_ratio(h) < 0.25 && h.tile > least_height));
