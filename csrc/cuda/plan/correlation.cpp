@@ -11,7 +11,9 @@ View view_of(const Problem& problem, bool input) {
           input ? static_cast<int>(problem.multiplier) : 1};
 }
 
-Correlation make_map(const Problem& problem, bool from_input) {
+Correlation make_map(Problem problem, bool from_input) {
+  // With a single filter the layouts are the same.
+  if (problem.filters() == 1) problem.layout = Layout::kNCDHW;
   Correlation map{};
   map.batch = problem.batch;
   map.filters = static_cast<int>(problem.filters());

@@ -216,8 +216,10 @@ general(DWCONV3D_PARAM GeneralParams p, DWCONV3D_PARAM Buffers buffers) {
       }
       barrier();
 
+      // Warps move on by one each turn, or the same ones would always get the phases with few taps.
 #pragma unroll 1
-      for (int share = thread_index(); computes && share < p.shares; share += thread_count()) {
+      for (int share = thread_index(); computes && share < p.shares;
+           share = (share & -kMaxThreads) + kMaxThreads + (share + kWarp) % kMaxThreads) {
         compute_share<Sum<T>, kStrip>(p, share, is_first_round);
       }
       is_first_round = false;

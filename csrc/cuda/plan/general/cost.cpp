@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
 #include "cuda/plan/correlation.h"
@@ -96,6 +97,22 @@ double busy_rounds(const Product& product, const Tiling& tiling) {
   return rounds;
 }
 
+// A warp's factors over those of the busiest phase. It gains only along axes that it does not span.
+double busy_share(const Product& product, const GeneralLayout& layout) {
+  double share = 1;
+  for (int below = 1; const int a : layout.share_order) {
+    const AxisLayout& axis = layout.axes[a];
+    const int phases = product.axes[a].input_dilation;
+    if (phases > 1 && below >= kWarp) {
+      const double mean = 1.0 * layout.tiling.factors[a] / phases / axis.count;
+      const double mixed = 1.0 * (kWarp - std::gcd(below, kWarp)) / below;
+      share *= mean + (1 - mean) * mixed;
+    }
+    below *= axis.strips * axis.ranks;
+  }
+  return share;
+}
+
 // Adds the threads' shares of `rounds`, and returns the products that they issue.
 double add_shares(const Product& product, const GeneralLayout& layout, double rounds,
                   Demand& demand) {
@@ -111,6 +128,7 @@ double add_shares(const Product& product, const GeneralLayout& layout, double ro
     row = static_cast<double>(std::min<int64_t>(layout.axes[a].count, most));
     factors *= row;
   }
+  factors *= busy_share(product, layout);
   const double runs = layout.slides ? factors / row * std::ceil(row / kGeneralRun) : factors;
   const double cells = runs * (strip - 1) + factors;
   const double sums = strip * (layout.rounds > 1 ? 4 : 1);

@@ -187,6 +187,10 @@ bool lay_out(const Product& product, const Tiling& tiling, GeneralLayout& layout
     const auto last = layout.share_order.begin() + tiling.strip_axis;
     std::rotate(last, last + 1, layout.share_order.end());
   }
+  // Under a stride with a dilation some phases have no taps. A warp should hold no others.
+  std::ranges::stable_sort(layout.share_order, {}, [&](int a) {
+    return layout.axes[a].period < product.axes[a].input_dilation;
+  });
   const int sums = layout.ranks * layout.rank_pitch() * (layout.rounds > 1 ? 2 : 1);
   layout.shared_bytes = kShareTable + layout.table_entries * kShareBytes +
                         (window.size + factors.size + sums) * product.cell_bytes;
