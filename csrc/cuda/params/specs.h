@@ -84,7 +84,7 @@ struct Spec {
   // which serves any layout, width and dilation.
   bool vectors = false;
   bool half_only = false;  // in float32, another instance does as well
-  bool is_tight = false;   // it fits its cap on sm_90, and elsewhere only with smaller batches
+  bool is_tight = false;   // only on sm_90 does it fit its cap with batches of the usual size
 
   constexpr bool has_result() const { return outputs != Outputs::kSums; }
   constexpr bool has_sums() const { return outputs != Outputs::kResult; }
@@ -94,6 +94,10 @@ struct Spec {
   // Whether windows hold every owned element, so that their sum can serve as the bias gradient.
   constexpr bool sees_own() const {
     return !h.has_gaps() && !w.has_gaps() && h.last() >= h.own() - 1 && w.last() >= w.own() - 1;
+  }
+  constexpr int register_cap(bool on_sm90) const {
+    if (!is_tight || on_sm90) return registers;
+    return registers <= 168 ? registers * 4 / 3 : 255;
   }
   // Rows of the window that are in registers together. Weights in shared memory have to be read
   // again for each batch of rows.

@@ -135,7 +135,7 @@ DWCONV3D_INLINE void march_item(const MarchParams& p, const Buffers& buffers, co
 }
 
 template <int kIndex>
-constexpr int kRegistersOf = specs::kList[kIndex].registers;
+constexpr int kRegistersOf = specs::kList[kIndex].register_cap(kIsSm90);
 
 template <int kIndex, typename T>
 DWCONV3D_KERNEL(kRegistersOf<kIndex>)

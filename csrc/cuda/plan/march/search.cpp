@@ -189,7 +189,8 @@ class Search {
                       p_.lookahead + 1;
     const Grid grid{int64_t{p_.slots} * p_.groups.value * split.tap_chunks.value, threads_,
                     map_shared_memory(spec_, threads_, rounds > 1, p_) + ticks * kTickBytes};
-    const int resident = device_.resident_blocks(grid, spec_.registers);
+    const int resident =
+        device_.resident_blocks(grid, spec_.register_cap(device_.architecture == 90));
     if (resident == 0) return 0;
 
     // Cropped taps are zeroed by the one block that has all the others.
