@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 
 import pytest
 import torch
@@ -71,11 +72,22 @@ def test_a_huge_kernel_still_gets_whole_strips():
         assert max(launch.figures["tile_height"], launch.figures["tile_width"]) >= 8, plan
 
 
+def test_a_plane_of_more_taps_than_one_sum_holds_is_still_tiled():
+    for plan in plans(parse_layer("1x16x4x64x64 k1x33x33")):
+        assert "gemm" not in plan.families, plan
+
+
+def test_tiny_volumes_share_a_tile_and_lose_their_march():
+    (plan, _) = plans(parse_layer("53x1024x8x1x5 k1x1x5 s1x1x5 p0"), [torch.float32], [None])
+    assert plan.launches[0].figures["tile_height"] == 8
+    assert int(re.search(r"channels=(\d+)", str(plan))[1]) > 16
+
+
 @pytest.mark.parametrize(
     ("text", "dtype", "mask", "reason"),
     [
         ("1x4x8x8x8 k3", torch.float64, None, "no float64"),
-        ("1x4x2x64x64 k1x33x33", torch.float32, None, "too many taps"),
+        ("1x4x2x2x2000 k1x1x1025", torch.float32, None, "too many taps"),
         ("1x4x32x32x32 k8 s8 p0 m192", torch.float32, PASSES[1], "too many planes"),
         ("1x4x1x2x2 k3 s1x10000x10000 transposed", torch.float32, None, "scratch"),
         ("1x1x32x32x32 k4 s4 p0 m96", torch.float32, PASSES[1], "no faster tiling"),

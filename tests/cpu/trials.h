@@ -80,7 +80,8 @@ inline Trial random_trial(Dice& dice, int64_t budget) {
                     dice.one_in(2),
                     dice.among({1, 2, 3, 5, 256, 256, 256}),
                     dice.among({1.0, 500.0, 1e9}),
-                    dice.among({0, 1 << 30})};
+                    dice.among({0, 1 << 30}),
+                    dice.among({4, 20, 1024, 1024, 1024})};
     trial.gemm_limits = {dice.one_in(2),
                          dice.among({0, 0, 1, 2, 5}),
                          !dice.one_in(3),

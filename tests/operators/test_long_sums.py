@@ -27,6 +27,7 @@ LONG = {
     "multiplier": make_layer((1, 1, 1, 3, 3), (1, 3, 3), multiplier=3000),
     "multiplier-1000": make_layer((1, 1, 1, 8, 8), (1, 7, 7), multiplier=1000),
     "taps": make_layer((1, 2, 1, 32, 32), (1, 32, 32), padding=0),
+    "bands": make_layer((1, 16, 1, 70, 70), (1, 64, 64), padding=0),
     "deep-taps": make_layer((1, 2, 1000, 4, 4), (1000, 4, 4), padding=0),
 }
 

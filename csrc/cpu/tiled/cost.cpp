@@ -110,7 +110,8 @@ Cost estimate(const Plan& plan) {
   const double shared = plan.along_channels ? real(plan.sweeps().longest_strip) : 1;
   const double sweeps = planes * strips / shared * real(plan.result.multiplier) *
                         std::ceil(taps_of_a_result(plan, kD) * real(plan.source.multiplier) /
-                                  real(plan.planes_per_sweep));
+                                  real(plan.planes_per_sweep)) *
+                        real(plan.bands);
   const double lines = sweeps * real(ceil_div(across.tile, across.lanes));
 
   const double packing = transfer_cycles(plan, plan.source, sources) * overlap(h) * overlap(w) *

@@ -18,9 +18,7 @@ constexpr double kMaxTasks = 256;
 // A sweep takes as many planes as keep its weights and window in the first-level cache.
 constexpr int64_t kSweepTaps = 64;
 constexpr int64_t kCachedFilters = 40 * kFloatsPerKiB;
-// A result is a float32 sum of float32 sums over planes; these bound the length of both.
-constexpr int64_t kMaxPlaneTaps = 1024;
-constexpr int64_t kMaxPlanes = 1024;
+constexpr int64_t kSharedVectors = 512;  // of tiny volumes and their filters, in one tile
 
 // Axes without a kernel join the next one, which lengthens its rows.
 std::array<Relation, 3> relate_axes(const Problem& problem, bool forward) {
@@ -36,14 +34,21 @@ std::array<Relation, 3> relate_axes(const Problem& problem, bool forward) {
     axes[kW].results = axes[kW].sources *= axes[a].sources;
     axes[a].results = axes[a].sources = 1;
   }
-  // The march costs too much for small planes, so a filter along D alone then lies along H.
-  const int64_t small_plane = problem.layout == Layout::kNCDHW ? 512 : 8;
-  if (axes[kH].is_identity() && axes[kH].sources == 1 && axes[kW].is_identity() &&
-      axes[kW].sources <= small_plane) {
-    std::swap(axes[kD], axes[kH]);
+  // The march costs too much for small planes, so D then joins H, or takes a spare axis's place.
+  auto& [d, h, w] = axes;
+  const int64_t small_plane = problem.layout == Layout::kNDHWC ? 8 : w.is_identity() ? 512 : 64;
+  const auto is_spare = [](const Relation& r) { return r.is_identity() && r.sources == 1; };
+  if (std::max(h.sources * w.sources, h.results * w.results) <= small_plane) {
+    if (is_spare(w)) std::swap(h, w);
+    if (is_spare(h)) {
+      std::swap(d, h);
+    } else if (d.is_identity() && h.is_identity()) {
+      h.results = h.sources *= d.sources;
+      d.results = d.sources = 1;
+    }
   }
-  split_into_lattices(axes[kD]);
-  split_into_lattices(axes[kH]);
+  split_into_lattices(d);
+  split_into_lattices(h);
   return axes;
 }
 
@@ -84,13 +89,12 @@ int64_t overhang(const Relation& r) {
 // An unpacked sweep makes one pass over whole or masked vectors, and knows no padding but a run's
 // first and last vector.
 bool can_skip_packing(const Plan& plan) {
-  const Relation &d = plan.axes[kD].relation, &w = plan.axes[kW].relation,
-                 &slide = plan.axes[plan.slide].relation;
+  const Relation &w = plan.axes[kW].relation, &slide = plan.axes[plan.slide].relation;
   const bool rows = plan.family == Family::kRows;
   // A row's last vector can overlap the one before it.
   const bool whole = rows ? (w.results - 1) % plan.axes[kW].tile + 1 >= plan.lanes()
                           : plan.problem.channels % plan.lanes() == 0;
-  return !plan.staged && plan.source.multiplier == 1 && d.taps <= plan.planes_per_sweep &&
+  return !plan.staged && plan.source.multiplier == 1 && plan.has_one_sweep() &&
          (whole || plan.kernels->has_masks) && (!rows || (w.stride == 1 && overhang(w) <= 0)) &&
          slide.lattices == 1 && overhang(slide) <= slide.stride;
 }
@@ -193,12 +197,22 @@ void choose_tasks(Plan& plan, const Limits& limits) {
 // In NDHWC a group should be a few whole cache lines long, or hold all of a few channels where
 // positions do not start on a line. Large kernels have time to fetch, and need the cache for their
 // windows; unpacked sweeps have no ring to keep there, and stream best through whole positions, as
-// long as the filters stay near the first-level cache. So does a dx that is mostly zeros.
+// long as the filters stay near the first-level cache. So does a dx that is mostly zeros. In
+// NCDHW only tiny volumes share a tile, whose set-up would outweigh their work.
 int64_t group_members(const Plan& plan) {
   const Problem& problem = plan.problem;
   const int64_t lanes = plan.lanes();
-  if (problem.layout == Layout::kNCDHW) return 1;
-  if (plan.family == Family::kRows) return problem.channels;
+  const int64_t vectors = ceil_div(problem.channels, lanes);
+  const auto evenly = [&](int64_t most) {
+    return ceil_div(vectors, ceil_div(vectors, std::max<int64_t>(most, 1)));
+  };
+  if (plan.family == Family::kRows) return problem.layout == Layout::kNCDHW ? 1 : problem.channels;
+  if (problem.layout == Layout::kNCDHW) {
+    const int64_t volume = std::max(problem.input_volume(), problem.output_volume());
+    int64_t filter = plan.has_gradients() ? 2 : 1;
+    for (const Tiling& axis : plan.axes) filter *= axis.relation.taps;
+    return evenly(kSharedVectors / (volume + filter) / problem.multiplier);
+  }
   const int64_t bytes = element_bytes(problem.dtype);
   int64_t channels = problem.channels * bytes % 64 == 0 || problem.channels > 128 ? 64 : 128;
   if (problem.taps() >= 125) channels = (problem.taps() > 1024 ? 32 : 64) / bytes;
@@ -206,8 +220,7 @@ int64_t group_members(const Plan& plan) {
     const bool cached = problem.channels * (problem.taps() + 1) <= kCachedFilters;
     channels = cached ? 512 : 256 / bytes;
   }
-  const int64_t vectors = ceil_div(problem.channels, lanes);
-  return ceil_div(vectors, ceil_div(vectors, std::max<int64_t>(channels / lanes, 1)));
+  return evenly(channels / lanes);
 }
 
 // All but the tasks, which only the chosen family needs.
@@ -240,12 +253,19 @@ std::optional<Plan> plan_family(const Plan& common, Family family, const Limits&
   return plan_tile(common, family, true, limits);
 }
 
+// A band has some of the taps across the strips, whichever axis those take.
+int64_t count_bands(const Relation& h, const Relation& w, int64_t sweep_taps) {
+  return std::max(ceil_div(h.taps, std::max<int64_t>(sweep_taps / w.taps, 1)),
+                  ceil_div(w.taps, std::max<int64_t>(sweep_taps / h.taps, 1)));
+}
+
 const char* broken_limit(const Problem& problem, const Pass& pass,
                          const std::array<Relation, 3>& axes) {
   const auto& [d, h, w] = axes;
   if (problem.dtype == DType::kFloat64) return "it has no float64 kernels";
-  if (h.taps * w.taps > kMaxPlaneTaps) return "a plane has too many taps for one float32 sum";
-  if (std::max(d.taps * (pass ? problem.multiplier : 1), d.input_dilation) > kMaxPlanes) {
+  if (std::max(h.taps, w.taps) > kMaxTerms) return "a line has too many taps for one float32 sum";
+  const int64_t planes = d.taps * (pass ? problem.multiplier : 1);
+  if (std::max(planes * count_bands(h, w, kMaxTerms), d.input_dilation) > kMaxTerms) {
     return "a result has too many planes of taps for one float32 sum";
   }
   return nullptr;
@@ -283,6 +303,7 @@ std::optional<Plan> make_plan(const Problem& problem, const Pass& pass, const Ke
   common.filter_pitch = (problem.taps() + 1) * kernels.lanes;
   common.planes_per_sweep = std::max<int64_t>(
       kSweepTaps / (ceil_div(h.taps, h.input_dilation) * ceil_div(w.taps, w.input_dilation)), 1);
+  common.bands = count_bands(h, w, limits.sweep_taps);
 
   std::optional<Plan> plan = plan_family(common, Family::kRows, limits);
   const std::optional<Plan> lanes = plan_family(common, Family::kLanes, limits);

@@ -13,6 +13,8 @@ namespace dwconv3d::cpu::tiled {
 
 constexpr int64_t kFloatBytes = 4, kFloatsPerKiB = 256;
 constexpr int kD = 0, kH = 1, kW = 2;
+// A result is a float32 sum of its sweeps' float32 sums; this bounds the length of both.
+constexpr int64_t kMaxTerms = 1024;
 
 // No mask means the forward pass.
 using Pass = std::optional<GradientMask>;
@@ -67,6 +69,7 @@ struct Plan {
   int64_t ring = 1;          // source planes in scratch
   int64_t filter_pitch = 0;  // a vector for each tap, then one for the bias
   int64_t planes_per_sweep = 1;
+  int64_t bands = 1;  // sweeps that share a plane's taps, where those are too many for one sum
   bool prefetches = false;
   bool packed = true;           // sources pass through the ring
   bool along_channels = false;  // unpacked strips, in place of the sliding axis
@@ -83,6 +86,9 @@ struct Plan {
   // Gaps in dx are zeros, which need no sweep.
   bool skips_gaps() const {
     return pass && (axes[kH].relation.has_gaps() || axes[kW].relation.has_gaps());
+  }
+  bool has_one_sweep() const {
+    return bands == 1 && axes[kD].relation.taps * source.multiplier <= planes_per_sweep;
   }
   Products products() const;
   const Sweeps& sweeps() const {
@@ -108,6 +114,7 @@ struct Limits {
   int64_t tile_extent = 256;           // vectors along any axis
   double task_cycles = 50000;          // below which a task's set-up shows
   int64_t cached_bytes = 2 << 20;      // tensors this small gain nothing from prefetches
+  int64_t sweep_taps = kMaxTerms;
 };
 
 std::optional<Plan> make_plan(const Problem& problem, const Pass& pass, const Kernels& kernels,

@@ -147,13 +147,16 @@ void PlaneStrips::find_patterns(const Plan& plan) {
   cross_taps_.resize(taps_in_all * plan.planes_per_sweep);
 }
 
-void PlaneStrips::select(std::span<const Run> planes) {
+void PlaneStrips::select(std::span<const Run> planes, size_t band, size_t bands) {
   CrossTap* next = cross_taps_.data();
   for (Pattern& pattern : patterns_) {
+    std::span<const Run> taps = pattern.taps;
+    if (bands > 1) {
+      taps = taps.first(taps.size() * (band + 1) / bands).subspan(taps.size() * band / bands);
+    }
     pattern.selected.begin = next;
     for (const Run& plane : planes) {
-      for (const Run& tap : pattern.taps)
-        *next++ = {plane.window + tap.window, plane.weight + tap.weight};
+      for (const Run& tap : taps) *next++ = {plane.window + tap.window, plane.weight + tap.weight};
     }
     pattern.selected.end = next;
   }

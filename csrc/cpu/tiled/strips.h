@@ -39,8 +39,9 @@ class AxisPieces {
 class PlaneStrips {
  public:
   void assign(const Plan& plan, int64_t channels, const Window& h, const Window& w, float* filters);
-  // Points the strips' cross taps at these source planes, at most the plan's `planes_per_sweep`.
-  void select(std::span<const Run> planes);
+  // Points the strips' cross taps at these source planes, at most the plan's `planes_per_sweep`,
+  // and at one band of each.
+  void select(std::span<const Run> planes, size_t band, size_t bands);
 
   struct Group {
     int64_t length;

@@ -68,6 +68,7 @@ Transfer box_transfer(const Plan& plan, const Side& side, int64_t channels, cons
     t.lanes = channels;
     t.step = side.multiplier * side.strides.channel;
     t.phases = w.count;
+    t.chunk_pitch = side.multiplier * side.member_pitch;
     t.phase_pitch = plan.lanes();
     // Rows that follow each other in the tensor fill the transposes better as one span.
     const bool has_halo = rows.pitch > w.count * plan.lanes();
@@ -176,14 +177,19 @@ void clear_padding(const Plan& plan, const Window& h, const Window& w, float* pl
 Transfer filter_transfer(const Plan& plan, int64_t channels, int64_t first, int64_t count) {
   const int64_t m = plan.problem.multiplier;
   const bool rows = plan.family == Family::kRows;
+  // With one value each, a channel's filters fill the transposes.
+  const bool across = !rows && count == 1;
   return {.position = first * plan.lanes(),
-          .outer = {rows ? channels * m : m, count, plan.filter_pitch},
+          .outer = {rows     ? channels * m
+                    : across ? 1
+                             : m,
+                    count, plan.filter_pitch},
           .lanes = rows ? plan.lanes() : channels,
           .step = rows ? 0 : m * count,
-          .phases = count,
-          .last_phases = count,
+          .phases = across ? m : count,
+          .last_phases = across ? m : count,
           .chunk_pitch = m * plan.filter_pitch,
-          .phase_pitch = plan.lanes()};
+          .phase_pitch = across ? plan.filter_pitch : plan.lanes()};
 }
 
 Transfer summary_transfer(const Plan& plan, int64_t channels, int64_t first, int64_t count) {

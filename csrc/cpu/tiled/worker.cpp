@@ -33,10 +33,8 @@ Worker::Worker(const Plan& plan, const Tensors& tensors, float* scratch)
       ring_(scratch),
       results_(ring_ + plan.ring * plan.source.plane_pitch),
       // A plane done in one sweep can overwrite its inputs, which saves cache.
-      inputs_(plan.axes[kD].relation.taps * plan.source.multiplier <= plan.planes_per_sweep &&
-                      !plan.skips_gaps()
-                  ? results_
-                  : results_ + plan.result.plane_pitch),
+      inputs_(plan.has_one_sweep() && !plan.skips_gaps() ? results_
+                                                         : results_ + plan.result.plane_pitch),
       filters_(results_ + 2 * plan.result.plane_pitch),
       sums_(plan, filters_ + plan.filter_floats(),
             filters_ + (plan.has_gradients() ? 2 : 1) * plan.filter_floats()) {
@@ -201,26 +199,27 @@ Port<Byte> Worker::port(Byte* tensor, int64_t origin, float* scratch) const {
 }
 
 void Worker::sweep(std::span<const Run> planes, int64_t origin) {
-  if (plan_.prefetches) {
-    lookahead_.hand_to(
-        sweep_, strips_.size() *
-                    std::max<int64_t>(ceil_div(std::ssize(planes), plan_.planes_per_sweep), 1));
-  }
+  // A plane without taps still gets its bias or its zeros.
+  const int64_t sweeps =
+      std::max<int64_t>(ceil_div(std::ssize(planes), plan_.planes_per_sweep) * plan_.bands, 1);
+  if (plan_.prefetches) lookahead_.hand_to(sweep_, strips_.size() * sweeps);
   sweep_.window = plan_.packed ? reinterpret_cast<const char*>(ring_)
                                : static_cast<const char*>(tensors_.source) +
                                      tile_.source_origin * element_bytes_;
   const auto* const input = static_cast<const char*>(plan_.staged ? nullptr : tensors_.input);
   sweep_.inputs = port(input, origin, inputs_);
-  // A plane without taps still gets its bias or its zeros.
-  for (bool first = true; first || !planes.empty(); first = false) {
+  for (int64_t done = 0, band = 0; done < sweeps; ++done) {
+    const bool first = done == 0, last = done + 1 == sweeps;
     const size_t count = std::min<size_t>(planes.size(), plan_.planes_per_sweep);
-    strips_.select(planes.first(count));
-    planes = planes.subspan(count);
+    strips_.select(planes.first(count), band, plan_.bands);
+    if (++band == plan_.bands) {
+      band = 0;
+      planes = planes.subspan(count);
+    }
     const bool adds_bias = first && tensors_.bias != nullptr;
     sweep_.bias = adds_bias ? (plan_.filter_pitch - plan_.lanes()) * kFloatBytes : 0;
     sweep_.earlier = first ? Port<const char>{} : port<const char>(nullptr, 0, results_);
-    auto* const result =
-        static_cast<char*>(plan_.staged || !planes.empty() ? nullptr : tensors_.result);
+    auto* const result = static_cast<char*>(plan_.staged || !last ? nullptr : tensors_.result);
     sweep_.results = port(result, origin, results_);
     for (const auto& [length, strips] : strips_.groups()) {
       sweep_.strips = strips;
