@@ -58,6 +58,11 @@ def test_nor_does_it_pass_its_limit_on_other_layers(text):
     assert max(figures(parse_layer(text), "scratch_kib", dtypes=DTYPES)) <= 2 * SCRATCH_KIB
 
 
+@pytest.mark.parametrize("text", ["8x1024x1x1x2 k7", "64x128x2x2x2 k15"])
+def test_tiny_volumes_under_large_kernels_keep_the_usual_scratch(text):
+    assert max(figures(parse_layer(text), "scratch_kib")) <= SCRATCH_KIB // 4
+
+
 @pytest.mark.parametrize(
     "text", ["1x1x128x128x128 k3", "1x4x64x64x64 k5", "1x16x8x24x24 k7", "1x8x1x128x128 k1x15x15"]
 )

@@ -29,6 +29,15 @@ LONG = {
     "taps": make_layer((1, 2, 1, 32, 32), (1, 32, 32), padding=0),
     "bands": make_layer((1, 16, 1, 70, 70), (1, 64, 64), padding=0),
     "deep-taps": make_layer((1, 2, 1000, 4, 4), (1000, 4, 4), padding=0),
+    # A dilation equal to the stride brings all taps to the same few results.
+    "one-phase": make_layer(
+        (1, 16, 1, 17, 17),
+        (1, 16, 16),
+        (1, 16, 16),
+        padding=(0, 240, 240),
+        dilation=(1, 16, 16),
+        multiplier=64,
+    ),
 }
 
 

@@ -19,6 +19,7 @@ constexpr double kMaxTasks = 256;
 constexpr int64_t kSweepTaps = 64;
 constexpr int64_t kCachedFilters = 40 * kFloatsPerKiB;
 constexpr int64_t kSharedVectors = 512;  // of tiny volumes and their filters, in one tile
+constexpr int64_t kSharedTaps = 4096;    // in its scratch, where those on padding count too
 
 // Axes without a kernel join the next one, which lengthens its rows.
 std::array<Relation, 3> relate_axes(const Problem& problem, bool forward) {
@@ -211,7 +212,8 @@ int64_t group_members(const Plan& plan) {
     const int64_t volume = std::max(problem.input_volume(), problem.output_volume());
     int64_t filter = plan.has_gradients() ? 2 : 1;
     for (const Tiling& axis : plan.axes) filter *= axis.relation.taps;
-    return evenly(kSharedVectors / (volume + filter) / problem.multiplier);
+    const int64_t most = std::min(kSharedVectors / (volume + filter), kSharedTaps / problem.taps());
+    return evenly(most / problem.multiplier);
   }
   const int64_t bytes = element_bytes(problem.dtype);
   int64_t channels = problem.channels * bytes % 64 == 0 || problem.channels > 128 ? 64 : 128;
@@ -301,8 +303,7 @@ std::optional<Plan> make_plan(const Problem& problem, const Pass& pass, const Ke
   common.result = address(common, false);
   common.ring = std::min(ceil_div(d.span(), d.input_dilation), ceil_div(d.sources, d.lattices));
   common.filter_pitch = (problem.taps() + 1) * kernels.lanes;
-  common.planes_per_sweep = std::max<int64_t>(
-      kSweepTaps / (ceil_div(h.taps, h.input_dilation) * ceil_div(w.taps, w.input_dilation)), 1);
+  common.planes_per_sweep = std::max<int64_t>(kSweepTaps / (h.most_taps() * w.most_taps()), 1);
   common.bands = count_bands(h, w, limits.sweep_taps);
 
   std::optional<Plan> plan = plan_family(common, Family::kRows, limits);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
 
 #include "core/pass.h"
 
@@ -26,6 +27,10 @@ struct Relation : PassAxis<int64_t> {
   // A stride above the kernel's span skips sources.
   double share_read() const {
     return std::min(1.0, static_cast<double>(span()) / static_cast<double>(stride));
+  }
+  // Of one result. A dilation that shares a factor with the input's gathers them in fewer phases.
+  int64_t most_taps() const {
+    return ceil_div(taps, input_dilation / std::gcd(dilation, input_dilation));
   }
   // Results that no tap reaches, as for dx under a stride beyond the kernel.
   bool has_gaps() const { return span() < input_dilation; }
