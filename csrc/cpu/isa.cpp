@@ -62,4 +62,12 @@ const Kernels& kernels_for([[maybe_unused]] Isa isa) {
   return kPortableKernels;
 }
 
+bool is_intel() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
 }  // namespace dwconv3d::cpu

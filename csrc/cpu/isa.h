@@ -20,4 +20,7 @@ Isa active_isa();
 
 const Kernels& kernels_for(Isa isa);
 
+// Only for choices that leave every result the same.
+bool is_intel();
+
 }  // namespace dwconv3d::cpu

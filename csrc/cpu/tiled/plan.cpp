@@ -6,6 +6,7 @@
 
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "cpu/isa.h"
 #include "cpu/tiled/cost.h"
 #include "cpu/tiled/scratch.h"
 
@@ -151,10 +152,12 @@ bool gains_from_prefetches(const Plan& plan, const Limits& limits) {
   const auto cached = static_cast<double>(limits.cached_bytes);
   // A strided sweep over the tensor itself is one long stream of loads. If it takes whole cache
   // lines at once, the hardware keeps up with it from the last-level cache, though not from memory.
+  // Intel's does from there too if the loads are in order, and prefetches only get in its way.
   const bool whole_lines = plan.along_channels || (!plan.packed && plan.lanes() == 16);
   if (!whole_lines || plan.groups > 1 || d.stride * h.stride * w.stride < 4) {
     return bytes > cached;
   }
+  if (plan.along_channels && is_intel()) return false;
   return bytes * d.share_read() * h.share_read() * w.share_read() > 4 * cached;
 }
 
@@ -196,10 +199,10 @@ void choose_tasks(Plan& plan, const Limits& limits) {
 }
 
 // In NDHWC a group should be a few whole cache lines long, or hold all of a few channels where
-// positions do not start on a line. Large kernels have time to fetch, and need the cache for their
-// windows; unpacked sweeps have no ring to keep there, and stream best through whole positions, as
-// long as the filters stay near the first-level cache. So does a dx that is mostly zeros. In
-// NCDHW only tiny volumes share a tile, whose set-up would outweigh their work.
+// positions do not start on a line. Large kernels have time to fetch, unless strided, and need the
+// cache for their windows; unpacked sweeps have no ring to keep there, and stream best through
+// whole positions, as long as the filters stay near the first-level cache. So does a dx that is
+// mostly zeros. In NCDHW only tiny volumes share a tile, whose set-up would outweigh their work.
 int64_t group_members(const Plan& plan) {
   const Problem& problem = plan.problem;
   const int64_t lanes = plan.lanes();
@@ -217,7 +220,10 @@ int64_t group_members(const Plan& plan) {
   }
   const int64_t bytes = element_bytes(problem.dtype);
   int64_t channels = problem.channels * bytes % 64 == 0 || problem.channels > 128 ? 64 : 128;
-  if (problem.taps() >= 125) channels = (problem.taps() > 1024 ? 32 : 64) / bytes;
+  if (problem.taps() >= 125) {
+    const bool strided = problem.axes[kH].stride * problem.axes[kW].stride >= 4;
+    channels = problem.taps() > 1024 ? 32 / bytes : strided ? 32 : 64 / bytes;
+  }
   if (!plan.packed || plan.skips_gaps()) {
     const bool cached = problem.channels * (problem.taps() + 1) <= kCachedFilters;
     channels = cached ? 512 : 256 / bytes;
