@@ -20,7 +20,7 @@ Isa active_isa();
 
 const Kernels& kernels_for(Isa isa);
 
-// Only for choices that leave every result the same.
+// For the few choices of the planner on which makers disagree.
 bool is_intel();
 
 }  // namespace dwconv3d::cpu

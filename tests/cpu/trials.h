@@ -130,7 +130,7 @@ inline std::vector<Trial> variant_trials() {
       }
     }
   }
-  for (int64_t channels = 4; channels <= 160; channels += 4) {
+  for (int64_t channels = 4; channels <= 560; channels += channels < 160 ? 4 : 12) {
     for (const DType dtype : dtypes) {
       Trial trial = row_trial(5, 3, 2, dtype, Pass{}, {Family::kLanes, false, true});
       trial.request.input_shape[1] = trial.request.weight_shape[0] = channels;

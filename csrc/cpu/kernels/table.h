@@ -31,7 +31,7 @@ consteval Sweeps make_channel_sweeps(std::integer_sequence<int, kIndex...> /*str
 
 template <typename S, typename T>
 constexpr Sweeps kChannelSweeps =
-    make_channel_sweeps<S, T>(std::make_integer_sequence<int, kLongestChannelStrip>{});
+    make_channel_sweeps<S, T>(std::make_integer_sequence<int, kLongestChannelStrip<S>>{});
 
 template <typename S, typename T>
 constexpr Mover kMover{pack<S, T>, unpack<S, T>};

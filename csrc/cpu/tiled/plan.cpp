@@ -125,11 +125,18 @@ bool is_crowded(const Plan& plan) {
          step * element_bytes(plan.problem.dtype) % 512 == 0;
 }
 
-// Under a stride, strips along W share few loads, so those along the channels lose little.
+// Under a stride, strips along W share few loads, so those along the channels lose little. Intel's
+// AVX-512 cores load two vectors a cycle, and gain more from the order than they lose.
 bool gains_from_channel_strips(const Plan& plan) {
   const Relation &h = plan.axes[kH].relation, &w = plan.axes[kW].relation;
-  return plan.problem.layout == Layout::kNDHWC && plan.problem.channels >= 64 &&
-         h.stride * w.stride >= 4 && w.taps <= w.stride + 1 &&
+  const Problem& problem = plan.problem;
+  if (problem.layout != Layout::kNDHWC || h.stride * w.stride < 4 || w.taps > w.stride + 1) {
+    return false;
+  }
+  if (plan.lanes() == 16 && is_intel()) {
+    return problem.channels * element_bytes(problem.dtype) >= 128;
+  }
+  return problem.channels >= 64 && problem.channels % plan.lanes() == 0 &&
          (is_crowded(plan) || w.taps <= w.stride);
 }
 
@@ -244,8 +251,8 @@ std::optional<Plan> plan_tile(Plan plan, Family family, bool packed, const Limit
   plan.staged = rows ? plan.axes[kW].relation.input_dilation * plan.result.strides.axes[kW] > 1
                      : problem.layout == Layout::kNCDHW || plan.result.multiplier > 1;
   if (!choose_tile(plan, limits.tile_extent) || !choose_slide(plan)) return std::nullopt;
-  plan.along_channels = !plan.packed && !rows && problem.channels % plan.lanes() == 0 &&
-                        limits.along_channels.value_or(gains_from_channel_strips(plan));
+  plan.along_channels =
+      !plan.packed && !rows && limits.along_channels.value_or(gains_from_channel_strips(plan));
   if (plan.along_channels) {
     plan.slide = kW;
     plan.walk = {.phases = plan.axes[kW].relation.input_dilation};

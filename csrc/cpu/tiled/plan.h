@@ -1,5 +1,5 @@
 // How a pass is cut into tasks and laid out in scratch. A plan depends on the problem and the
-// instruction set, never on the thread count, and it fixes the order of every sum.
+// processor, never on the thread count, and it fixes the order of every sum.
 #pragma once
 
 #include <array>

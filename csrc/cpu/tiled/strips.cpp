@@ -220,7 +220,10 @@ void PlaneStrips::group_by_channels(const Plan& plan) {
     groups_.push_back({length, std::span(strips_).subspan(first)});
   };
   const int64_t whole = count / longest;
-  for (int64_t i = 0; i * longest < count; ++i) members_[i] = members_[i * longest];
+  for (int64_t i = 0; i * longest < count; ++i) {
+    members_[i] = members_[i * longest];
+    members_[i].edge = members_[std::min((i + 1) * longest, count) - 1].edge;
+  }
   if (whole > 0) add_group(longest, std::span(members_).first(whole));
   if (count % longest > 0) add_group(count % longest, std::span(members_).subspan(whole, 1));
 }
