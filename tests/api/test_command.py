@@ -132,7 +132,7 @@ def test_the_check_plans_every_march_and_general_instance():
             if family in ("march", "mma"):
                 reached.add(f"march<{instance}, {types[dtype]}>")
             elif family == "general":
-                reached.add(f"general<{(1, 4, 7, 11, 16)[instance]}, {types[dtype]}>")
+                reached.add(f"general<{(1, 2, 4, 7, 11, 16)[instance]}, {types[dtype]}>")
     compiled = {name.replace("dwconv3d::", "") for name in library.compiled_kernels()}
     assert reached == {name for name in compiled if name.startswith(("march", "general"))}
 

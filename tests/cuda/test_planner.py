@@ -33,7 +33,6 @@ UNLISTED = [
         "2x32x16x32x32 k3 m2 bias",
         "2x24x16x32x32 k3 m3",
         "2x8x16x32x32 k5 s2 m7",
-        "2x32x16x32x32 k2 p0",
         "2x48x40x40x40 k9",
         "2x48x20x33x47 k13 bias",
         "2x64x16x16x16 k2 s2 p0 transposed bias",
@@ -86,7 +85,7 @@ def test_on_every_architecture(architecture):
         ("2x8x8x8x8 k3 m33", torch.float32, "dx", "march", "multiplier above 32"),
         ("2x8x16x16x16 k3 s2 d2", torch.float32, "forward", "march", "a stride and a dilation"),
         ("2x8x16x16x16 k4 s4 p0", torch.float16, "dw", "march", "no instance"),
-        ("2x8x8x8x8 k1 m9", torch.float32, "dx", "pointwise", "above 8"),
+        ("2x8x8x8x8 k1 m33", torch.float32, "dx", "pointwise", "above 8"),
     ],
 )
 def test_the_general_kernel_takes_what_the_others_refuse(text, dtype, name, family, reason):
@@ -96,11 +95,14 @@ def test_the_general_kernel_takes_what_the_others_refuse(text, dtype, name, fami
         assert reason in plan.refusals[family]
 
 
-def test_k3_backward_is_one_fused_kernel():
-    layer = parse_layer("2x32x64x64x64 k3 bias")
-    for *_, fields in calls([layer], TUNED_DTYPES, ["backward"]):
+@pytest.mark.parametrize(
+    ("text", "results"),
+    [("2x32x64x64x64 k3 bias", ["dx", "dw", "db"]), ("2x32x16x32x32 k2 p0", ["dx", "dw"])],
+)
+def test_the_backward_of_small_kernels_is_one_fused_launch(text, results):
+    for *_, fields in calls([parse_layer(text)], TUNED_DTYPES, ["backward"]):
         (launch,) = library.plans(fields)[0].launches
-        assert launch.results == ["dx", "dw", "db"]
+        assert launch.results == results
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
