@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import random
 import threading
 
 import pytest
@@ -15,7 +14,6 @@ from torch.testing import assert_close
 import dwconv3d
 from dwconv3d import _backends, _routing
 from tests.api.twins import operator_names, run_python, small_model, step, volume
-from tests.support.cases import DTYPES
 
 OURS = {"dwconv3d::conv", "dwconv3d::conv_backward"}
 
@@ -204,60 +202,11 @@ def test_a_filter_on_one_channel_is_ours():
     assert routed(lambda: F.conv3d(x.float().round(), weight.float().round(), padding=3))
 
 
-def outcome(x, weight, bias, options):
-    """Results, or the error."""
-    try:
-        y = torch.convolution(x, weight, bias, *options)
-        backward = torch.ops.aten.convolution_backward
-        return y, *backward(torch.ones_like(y), x, weight, bias.shape, *options, [True] * 3)
-    except (RuntimeError, ValueError, IndexError) as error:
-        return type(error), str(error)
-
-
 def test_random_calls_have_stocks_strides_and_errors(real_device):
-    rng = random.Random(0)
-
-    def sizes(*choices):
-        return [rng.choice(choices) for _ in range(3)]
-
-    def ones(*shape):
-        order = rng.choice([[0, 1, 2, 3, 4], [0, 2, 3, 4, 1], rng.sample(range(5), 5)])
-        tensor = torch.ones([shape[axis] for axis in order], dtype=dtype, device=real_device)
-        return tensor.permute([order.index(axis) for axis in range(5)])
-
-    errors, taken = 0, _routing.counts[_routing.TAKEN]
-    for _ in range(1000):
-        channels, multiplier, transposed = (
-            rng.choice([1, 2, 16]),
-            rng.choice([1, 2]),
-            rng.random() < 0.3,
-        )
-        dtype, filters = rng.choice(DTYPES), channels * multiplier
-        x = ones(rng.choice([1, 2]), channels, *sizes(1, 1, 3, 5))
-        weight = ones(*((channels, multiplier) if transposed else (filters, 1)), *sizes(1, 1, 2, 3))
-        bias = weight.new_ones(filters + (rng.random() < 0.03))
-        if rng.random() < 0.03:
-            weight = weight.to(rng.choice(DTYPES))
-        extra = sizes(0, 0, 0, 0, 1) if transposed else [0] * 3
-        options = (
-            sizes(1, 2),
-            sizes(*[0, 1] * 20, -1),
-            sizes(1, 1, 1, 2),
-            transposed,
-            extra,
-            channels,
-        )
-        expected = outcome(x, weight, bias, options)
-        with dwconv3d.enable():
-            actual = outcome(x, weight, bias, options)
-        if isinstance(expected[0], type):
-            errors += 1
-            assert actual == expected
-        else:
-            facts = [[(t.shape, t.stride(), t.dtype) for t in side] for side in (actual, expected)]
-            assert facts[0] == facts[1], (x.shape, x.stride(), weight.stride(), options)
-    assert errors > 100
-    assert _routing.counts[_routing.TAKEN] - taken > 200
+    # With AVX-512, stock's own forward can crash on these degenerate shapes. oneDNN reads its limit
+    # once per process, and the limit has no effect on our kernels.
+    done = run_python("-m", "tests.api.random_calls", real_device.type, ONEDNN_MAX_CPU_ISA="AVX2")
+    assert done.returncode == 0, done.stderr
 
 
 def test_explain_sees_functional_calls():
