@@ -1,5 +1,6 @@
 """Times seeded random geometries beside PyTorch, and prints the worst ratios."""
 
+import contextlib
 import dataclasses
 import itertools
 import random
@@ -10,14 +11,17 @@ from pathlib import Path
 from benchmarks import contenders, machine, report
 from benchmarks.layer_times import with_progress
 from benchmarks.measure import Bench, Settings
-from benchmarks.operands import stock_conv
+from benchmarks.operands import draw, stock_conv
 from benchmarks.random_layers import random_layers
+from benchmarks.worker import Worker
 from dwconv3d._diagnostics.timing import seconds_each, wall_seconds
+from tools.layers import Layer
 
 # The rule: where stock takes this long, no pass of ours takes more than this many times as long.
 LEAST_SECONDS, WORST_RATIO = 1e-3, 1.5
 # Stock is timed once, unless that leaves the ratio above this.
 CLOSE_RATIO = 0.2
+STOCK_TIME_LIMIT = 60
 SHOWN = 15
 
 
@@ -37,21 +41,34 @@ class Result:
         return f"{self.ratio:6.2f} {ours:>10} {stock:>10}  {self.call}: {self.plan}"
 
 
-def measure(bench: Bench, dtype: str, layout: str, pass_name: str) -> Result | str:
-    """Or what went wrong with our call."""
-    layer, settings = bench.layer, bench.settings
-    name = f"{layer.spec}, {dtype} {layout} {pass_name}"
-    ours = contenders.through_autograd(contenders.our_conv)
-    measured = bench.measure(ours, dtype, layout, pass_name, ours=True)
-    if measured.seconds is None:
-        return f"    ! ours: {name}: {measured.problem}"
-    operands = bench.drawn.to(dtype, layout)
+def stock_seconds(
+    layer: Layer, dtype: str, layout: str, pass_name: str, settings: Settings, our_seconds: float
+) -> float:
+    """Runs in a worker, as oneDNN crashes or hangs on some geometries."""
+    operands = draw(layer, settings.device).to(dtype, layout)
     stock = contenders.through_autograd(stock_conv)(layer, operands, layer.mask(pass_name))
     seconds = seconds_each(stock, settings.device)
     # The first call also sets up stock's kernels, which takes up to a tenth of a second.
-    if measured.seconds > CLOSE_RATIO * (seconds - 0.1):
-        seconds = wall_seconds(stock, settings.device, settings.seconds)
-    return Result(name, measured.seconds, seconds, bench.plans(dtype, layout, pass_name)[0])
+    if our_seconds > CLOSE_RATIO * (seconds - 0.1):
+        return wall_seconds(stock, settings.device, settings.seconds)
+    return seconds
+
+
+def measure(
+    bench: Bench, worker: Worker, dtype: str, layout: str, pass_name: str
+) -> Result | str | None:
+    """Or what went wrong with our call, or None if stock's did not finish."""
+    layer, key = bench.layer, (dtype, layout, pass_name)
+    name = f"{layer.spec}, {dtype} {layout} {pass_name}"
+    measured = bench.measure(contenders.through_autograd(contenders.our_conv), *key, ours=True)
+    if measured.seconds is None:
+        return f"    ! ours: {name}: {measured.problem}"
+    arguments = (layer, *key, bench.settings, measured.seconds)
+    seconds = worker.call(stock_seconds, *arguments, seconds=STOCK_TIME_LIMIT)
+    if seconds is None:
+        print(f"    ! stock: {name}: crashed, or took over {STOCK_TIME_LIMIT} s", flush=True)
+        return None
+    return Result(name, measured.seconds, seconds, bench.plans(*key)[0])
 
 
 def run(
@@ -64,18 +81,20 @@ def run(
     header = f"{'ratio':>6} {'ours us':>10} {'stock us':>10}  call"
     print(f"{title}\nEager calls, in the same layout on both sides.\n\n{header}")
     dice, results, failures = random.Random(seed), [], 0
-    for place, layer in with_progress(list(itertools.islice(random_layers(seed), count)), minutes):
-        dtype, layout = dice.choice(settings.dtypes), dice.choice(settings.layouts)
-        bench = Bench(layer, settings)
-        for pass_name in settings.passes:
-            result = measure(bench, dtype, layout, pass_name)
-            if isinstance(result, str):
-                failures += 1
-                print(result, flush=True)
-            elif result.stock_seconds >= LEAST_SECONDS:
-                results.append(result)
-                if result.ratio > 1:
-                    print(f"{result}  {place}", flush=True)
+    layers = list(itertools.islice(random_layers(seed), count))
+    with contextlib.closing(Worker()) as worker:
+        for place, layer in with_progress(layers, minutes):
+            dtype, layout = dice.choice(settings.dtypes), dice.choice(settings.layouts)
+            bench = Bench(layer, settings)
+            for pass_name in settings.passes:
+                result = measure(bench, worker, dtype, layout, pass_name)
+                if isinstance(result, str):
+                    failures += 1
+                    print(result, flush=True)
+                elif result and result.stock_seconds >= LEAST_SECONDS:
+                    results.append(result)
+                    if result.ratio > 1:
+                        print(f"{result}  {place}", flush=True)
 
     results.sort(key=lambda result: -result.ratio)
     print(f"\nThe worst:\n{header}", *results[:SHOWN], sep="\n")

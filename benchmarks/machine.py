@@ -52,6 +52,12 @@ def keep_freed_memory() -> None:
     set_allocator({M_MMAP_MAX: 0, M_TRIM_THRESHOLD: 2**31 - 1})
 
 
+def unbind_thread() -> None:
+    """Under OMP_PROC_BIND, a new thread inherits a single core."""
+    if sys.platform == "linux":
+        os.sched_setaffinity(0, range(os.cpu_count() or 1))
+
+
 def describe(device: torch.device) -> str:
     software = f"torch {torch.__version__}"
     if device.type == "cuda":
@@ -92,8 +98,7 @@ def _cpu_probe_rate() -> float:
     probe.restype = ctypes.c_int64
 
     def one_thread(_: int) -> int:
-        if sys.platform == "linux":  # Under OMP_PROC_BIND, a new thread inherits a single core.
-            os.sched_setaffinity(0, range(os.cpu_count() or 1))
+        unbind_thread()
         return int(probe(ctypes.c_int64(20_000_000), ctypes.byref(ctypes.c_float(0.5))))
 
     threads, rates = torch.get_num_threads(), []

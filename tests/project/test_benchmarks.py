@@ -1,8 +1,11 @@
 """The benchmark measures what it says, and refuses to time a wrong result."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
+import os
+import signal
 import sys
 
 import pytest
@@ -15,6 +18,7 @@ from benchmarks.__main__ import main, make_parser
 from benchmarks.layer_times import scaled_down
 from benchmarks.operands import LAYOUTS, draw, reference_for
 from benchmarks.random_layers import random_layers
+from benchmarks.worker import Worker
 from tools.layers import PASSES, load_layers, parse_layer
 
 SMALL = ["--device", "cpu", "--seconds", "0.0001", "--shape", "1x4x3x6x6 k3 s1x2x2 bias"]
@@ -140,6 +144,28 @@ def test_the_search_for_cliffs_reports_ratios_and_fails_on_a_wrong_result(monkey
     right = contenders.our_conv
     monkeypatch.setattr(contenders, "our_conv", lambda *arguments: right(*arguments) * 1.001)
     assert not main(arguments)
+
+
+def test_the_search_for_cliffs_goes_on_after_stock_crashes(monkeypatch, capsys):
+    class Crash:
+        def __reduce__(self):
+            monkeypatch.setattr(cliffs, "stock_seconds", stock_seconds)
+            return os._exit, (1,)
+
+    stock_seconds = cliffs.stock_seconds
+    monkeypatch.setattr(cliffs, "stock_seconds", Crash())
+    monkeypatch.setattr(cliffs, "random_layers", lambda _: iter([parse_layer(SMALL[-1])]))
+    monkeypatch.setattr(cliffs, "LEAST_SECONDS", 0)
+    assert main(["cliffs", *SMALL[:4], "--dtype", "float32"])
+    printed = capsys.readouterr().out
+    assert printed.count("crashed") == 1
+    assert "Of 1 passes" in printed
+
+
+def test_a_worker_that_hangs_is_replaced():
+    with contextlib.closing(Worker()) as worker:
+        assert worker.call(signal.pause, seconds=0.1) is None
+        assert worker.call(torch.get_num_threads, seconds=600) == torch.get_num_threads()
 
 
 @pytest.mark.parametrize("routed", [False, True])
