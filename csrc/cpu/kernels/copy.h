@@ -42,11 +42,14 @@ class BoxCopier {
   using V = Vector<S, T>;
   static constexpr int L = kLanesOf<S, T>;
 
-  // Both ends of L rows, since the processor finds no stream in so short ones.
+  // The first four cache lines and the last of L rows. The processor finds no stream in short ones.
   DWCONV3D_INLINE static void prefetch(const T* data, int64_t stride, int64_t length) {
+    constexpr int64_t kLine = 64 / sizeof(T);
     DWCONV3D_UNROLL
     for (int k = 0; k < L; ++k) {
-      __builtin_prefetch(data + k * stride);
+      for (int64_t i = 0; i < length && i < 4 * kLine; i += kLine) {
+        __builtin_prefetch(data + k * stride + i);
+      }
       __builtin_prefetch(data + k * stride + length - 1);
     }
   }
