@@ -17,6 +17,7 @@ T = TypeVar("T")
 def _serve(connection: Connection, threads: int) -> None:
     torch.set_num_threads(threads)
     machine.keep_freed_memory()
+    connection.send(None)
     while True:
         function, arguments = connection.recv()
         connection.send(function(*arguments))
@@ -35,6 +36,7 @@ class Worker:
         # A process inherits the cores of the thread that starts it.
         with far_end, ThreadPoolExecutor(1, initializer=machine.unbind_thread) as starter:
             starter.submit(self._process.start).result()
+        self._connection.recv()  # Else its imports would compete with what the caller times next.
 
     def call(self, function: Callable[..., T], *arguments: object, seconds: float) -> T | None:
         """None if the process died, or gave no answer within `seconds`."""
