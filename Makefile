@@ -15,7 +15,7 @@ PYTEST := $(LOCAL) OMP_NUM_THREADS=1 pytest -q -n auto --maxprocesses 4 --dist w
 BUILD := python setup.py -q build_ext --inplace | sed -uE 's|^(\[[0-9/]+\]) .* -c [^ ]*/(csrc/[^ ]+) .*|\1 \2|'
 CXX_FILES = $(shell find csrc tests tools benchmarks -type f | grep -E '\.(h|cpp|cuh|cu)$$')
 
-.PHONY: help bench test test-slow lint format gpu-check build clean
+.PHONY: help bench refit test test-slow lint format gpu-check build clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
@@ -24,11 +24,17 @@ bench: $(VENV)/.bench $(if $(filter steps,$(ARGS)),$(VENV)/.models) ## Time the 
 	@$(LOCAL) $(if $(HAS_GPU),,CUDA_HOME=none) $(BUILD)
 	@$(LOCAL) python -m benchmarks $(ARGS)
 
+refit: $(VENV)/.bench ## Fit the CUDA planner's cost model to this GPU, or to the file TIMES
+ifndef TIMES
+	$(MAKE) bench ARGS="plans --all --seconds 0.001 --minutes 8 --json reports/plans.json"
+endif
+	@$(LOCAL) python -m benchmarks.refit "$(or $(TIMES),reports/plans.json)" $(ARGS)
+
 test: build ## Run the everyday tests; ARGS go to pytest
 	$(PYTEST) $(ARGS)
 
-test-slow: build ## Run the rest: installs, huge tensors, 20,000 random calls
-	$(PYTEST) -m slow $(ARGS)
+test-slow: build ## Run the rest: sanitizers, installs, huge tensors, 20,000 random calls
+	$(PYTEST) -m "slow or ci" $(ARGS)
 
 lint: $(VENV)/.dev ## Run ruff, mypy, clang-format and clang-tidy
 	$(LOCAL) ruff check .

@@ -1,89 +1,72 @@
-"""Times every legal CUDA plan of each layer, to show where the planner chooses badly."""
+"""Times the CUDA planner's candidates for each layer, which `make refit` fits its model to."""
 
-import dataclasses
 import itertools
-import statistics
-from collections.abc import Sequence
+import math
+import random
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from benchmarks import contenders, machine, report
-from benchmarks.measure import Bench, Measurement, Settings
-from dwconv3d._diagnostics.check import tensor_cores
+from benchmarks.measure import Bench, Settings
+from dwconv3d._diagnostics.check import forced_plan
+from dwconv3d._operators.plans import Plan
 from tools.layers import Layer
 
-WORST_SHOWN = 15
+# A plan that is estimated at over this many times the chosen one teaches the model nothing.
+HOPELESS = 2
+# Of x and y, for the operands, the results and their float64 reference, with room to spare.
+BYTES_PER_ELEMENT = 64
 
 
-def measure_plans(
-    bench: Bench, dtype: str, layout: str, pass_name: str
-) -> tuple[dict[str, Measurement], dict[str, list[str]]]:
-    """Each plan's measurement, and the legal plans with tensor cores off and (if others) on."""
-    from dwconv3d._cuda import force_plan
+def record(plan: Plan, seconds: float | None) -> dict[str, Any]:
+    counts = [list(launch.counts.values()) for launch in plan.launches]
+    return {"plan": str(plan), "seconds": seconds, "counts": counts}
 
-    key = (dtype, layout, pass_name)
-    measured: dict[str, Measurement] = {}
-    legal: dict[str, list[str]] = {}
-    for switch in ("off", "on"):
-        with tensor_cores(switch == "on"):
-            plans = bench.plans(*key)
-            if plans != legal.get("off"):
-                legal[switch] = plans
-            for index, plan in enumerate(plans):
-                if plan not in measured:
-                    force_plan(index)
-                    try:
-                        contender = contenders.our_operators(layout)
-                        measured[plan] = bench.measure(contender, *key, ours=True)
-                    finally:
-                        force_plan(-1)
-    return measured, legal
+
+def measure_plans(bench: Bench, dtype: str, layout: str, name: str) -> Iterator[dict[str, Any]]:
+    """A plan that is wrong, or raises, has no time."""
+    plans = bench.plans(dtype, layout, name)
+    for index, plan in enumerate(plans):
+        if plan.cycles <= HOPELESS * plans[0].cycles:
+            with forced_plan(index):
+                result = bench.measure(contenders.our_operators(layout), dtype, layout, name, True)
+            print(f"  {report.microseconds(result.seconds):>10}  {plan}", flush=True)
+            if result.problem:
+                print(f"    ! ours: {result.problem}", flush=True)
+            yield record(plan, result.seconds)
+
+
+def fits(layer: Layer, memory: int) -> bool:
+    elements = math.prod(layer.shape) + math.prod(layer.output_shape)
+    return BYTES_PER_ELEMENT * elements < memory
 
 
 def run(
-    layers: Sequence[Layer],
-    settings: Settings,
-    *,
-    minutes: float | None = None,
-    json_path: Path | None = None,
+    layers: Sequence[Layer], settings: Settings, minutes: float | None, json_path: Path | None
 ) -> bool:
-    title = machine.describe(settings.device)
-    print(f"{title}\nMicroseconds of graph replay on a cold L2; * marks the planner's choices.")
-    records: list[dict[str, object]] = []
-    losses: list[tuple[float, str]] = []
-    failed = 0
-    for place, layer in report.with_progress(layers, minutes):
-        print(f"\n{place} {layer.label}", flush=True)
+    gpu = torch.cuda.get_device_properties(settings.device)
+    calls: list[dict[str, Any]] = []
+    document = {
+        "source": f"Measured on {machine.describe(settings.device)}",
+        "capability": 10 * gpu.major + gpu.minor,
+        "cycles_per_second": 1e3 * gpu.clock_rate,
+        "calls": calls,
+    }
+    print(
+        f"{document['source']}: microseconds of graph replay on a cold L2, the chosen plan first."
+    )
+    layers = [layer for layer in layers if fits(layer, torch.cuda.mem_get_info()[0])]
+    # Shuffled, so that a run that is cut short has met every kind.
+    for place, layer in report.with_progress(random.Random(0).sample(layers, len(layers)), minutes):
         bench = Bench(layer, settings)
         for key in itertools.product(settings.dtypes, settings.layouts, settings.passes):
-            measured, legal = measure_plans(bench, *key)
-            print("  " + " ".join(key))
-            for plan, result in measured.items():
-                mark = "*" if any(plans[0] == plan for plans in legal.values()) else " "
-                time = report.microseconds(result.seconds)
-                print(f"   {mark}{time:>10}  {plan}  {result.problem}".rstrip(), flush=True)
-                failed += bool(result.problem)
-            for switch, plans in legal.items():
-                seconds = {plan: s for plan in plans if (s := measured[plan].seconds)}
-                if plans[0] in seconds:
-                    best = min(seconds, key=seconds.__getitem__)
-                    where = f"{layer.label}, {' '.join(key)}, tensor cores {switch}: prefer {best}"
-                    losses.append((seconds[plans[0]] / seconds[best], where))
-            records.append(
-                dict(zip(("dtype", "layout", "pass_name"), key, strict=True))
-                | {"layer": dataclasses.asdict(layer), "legal_by_tensor_cores": legal}
-                | {"measured": {plan: dataclasses.asdict(m) for plan, m in measured.items()}}
-            )
+            print(f"{place} {layer.label}, {' '.join(key)}", flush=True)
+            plans = list(measure_plans(bench, *key))
+            calls.append({"layer": layer.spec, "call": " ".join(key), "plans": plans})
+        document["terms"] = list(bench.plans(*key)[0].launches[0].counts)
         del bench
-        report.write_json(json_path, {"machine": title, "rows": records})
-
-    if losses:
-        mean = statistics.geometric_mean(loss for loss, _ in losses)
-        print(
-            f"\nThe chosen plan takes {report.times(mean)} the time of the best (geometric mean)."
-        )
-        for loss, where in sorted(losses, reverse=True)[:WORST_SHOWN]:
-            if loss > 1.05:
-                print(f"  {report.times(loss)}  {where}")
-    if failed:
-        print(f"\nFAILED: {failed} plans are wrong or raise.")
-    return not failed
+        report.write_json(json_path, document)
+    return all(plan["seconds"] for call in calls for plan in call["plans"])

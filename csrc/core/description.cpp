@@ -35,7 +35,8 @@ std::string PlanDescription::json() const {
   const auto launch = [&](const LaunchDescription& each) {
     return concat(R"({"family": )", in_quotes(each.family), R"(, "results": [)",
                   join(each.results, ", ", in_quotes), R"(], "text": )", in_quotes(each.text()),
-                  R"(, "figures": {)", join(each.figures, ", ", figure), "}}");
+                  R"(, "figures": {)", join(each.figures, ", ", figure), R"(}, "counts": {)",
+                  join(each.counts, ", ", figure), "}}");
   };
   const auto refusal = [](const auto& pair) {
     return concat(in_quotes(pair.first), ": ", in_quotes(pair.second));

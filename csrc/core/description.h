@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace dwconv3d {
@@ -13,6 +14,7 @@ struct LaunchDescription {
   std::vector<std::string> results;  // of y, dx, dw and db
   std::string details;
   std::map<std::string, double> figures;
+  std::vector<std::pair<std::string, double>> counts;  // of a cost model's terms
 
   std::string text() const;
 };

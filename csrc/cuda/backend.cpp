@@ -35,6 +35,11 @@ std::shared_ptr<const Plan> plan_for(const Problem& problem, std::optional<Gradi
   const auto alignment = static_cast<int>(bits & (~bits + 1));
   const std::optional<bool> setting = tensor_core_switch();
   PlanRequest request{problem, gradients, context.device, alignment, setting.value_or(true)};
+  // A forced index counts the plans that the device is admitted to.
+  if (forced_plan >= 0 && !setting && element_bytes(problem.dtype) == 2 &&
+      context.device.has_tensor_cores()) {
+    request.tensor_cores = context.admits_tensor_cores(problem.dtype);
+  }
   auto plan = remembered_plan(request);
   if (!setting && std::ranges::any_of(plan->launches, &Launch::on_tensor_cores) &&
       !context.admits_tensor_cores(problem.dtype)) {

@@ -23,10 +23,11 @@
 
 namespace dwconv3d::cuda {
 
-#if __CUDA_ARCH__ == 900
-constexpr bool kIsSm90 = true;
+// The host's pass compiles no kernel's body.
+#ifdef __CUDA_ARCH__
+constexpr int kArchitecture = __CUDA_ARCH__ / 10;
 #else
-constexpr bool kIsSm90 = false;
+constexpr int kArchitecture = 90;
 #endif
 
 // Threads
@@ -36,6 +37,10 @@ DWCONV3D_INLINE int thread_count() { return static_cast<int>(blockDim.x); }
 DWCONV3D_INLINE int block_index() { return static_cast<int>(blockIdx.x); }
 DWCONV3D_INLINE int block_count() { return static_cast<int>(gridDim.x); }
 DWCONV3D_INLINE void barrier() { __syncthreads(); }
+[[noreturn]] DWCONV3D_INLINE void trap() {
+  __trap();
+  __builtin_unreachable();
+}
 
 // All 32 threads of the warp must call.
 DWCONV3D_INLINE float shuffle_xor(float value, int lanes) {
@@ -77,6 +82,13 @@ template <typename Byte>
 DWCONV3D_INLINE Byte* step_address(Byte* base, uint32_t index, uint32_t step) {
   Byte* address;
   asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(step), "l"(base));
+  return address;
+}
+
+template <typename Byte>
+DWCONV3D_INLINE Byte* signed_step_address(Byte* base, int index, int step) {
+  Byte* address;
+  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(step), "l"(base));
   return address;
 }
 
@@ -221,6 +233,20 @@ DWCONV3D_INLINE void copy_async(int offset, const void* from, bool wanted) {
 #endif
 }
 
+// The same for sm_80 on, but without `exists` it brings zeros, and `from` is not read.
+template <int kBytes>
+DWCONV3D_INLINE void copy_async_or_zeros(int offset, const void* from, uint32_t wanted,
+                                         uint32_t exists) {
+  static_assert(kBytes == 4 || kBytes == 8);
+#if __CUDA_ARCH__ >= 800
+  asm volatile(
+      "{.reg .pred p, q; setp.ne.b32 p, %3, 0; setp.eq.b32 q, %4, 0;"
+      "@p cp.async.ca.shared.global [%0], [%1], %2, q;}" ::"r"(detail::shared_address(offset)),
+      "l"(__cvta_generic_to_global(from)), "n"(kBytes), "r"(wanted), "r"(exists)
+      : "memory");
+#endif
+}
+
 // Copies from shared to global memory.
 template <int kBytes>
 DWCONV3D_INLINE void copy_out(void* to, int offset, bool wanted) {
@@ -341,8 +367,6 @@ DWCONV3D_INLINE Bits<16> load_matrices(int offset) {
                  : "r"(from)
                  : "memory");
   }
-#else
-  __trap();  // the planner knows which architecture's code runs
 #endif
   return out;
 }
@@ -363,8 +387,6 @@ DWCONV3D_INLINE void multiply_matrices(float (&c)[4], const Bits<16>& a, const B
     DWCONV3D_MMA("f16");
   }
 #undef DWCONV3D_MMA
-#else
-  __trap();
 #endif
 }
 

@@ -1,5 +1,5 @@
-// The backward pass runs both kinds of tensor-core kernel. The general kernel gives the answers for
-// integers, and a formula those for equal terms.
+// Backward passes run both kinds of tensor-core warp, in one launch and in two. The general kernel
+// gives the answers for integers, and a formula those for equal terms.
 #include "cuda/probe.h"
 
 #include <algorithm>
@@ -14,7 +14,7 @@ namespace dwconv3d::cuda {
 namespace {
 
 constexpr double kErrorBound = 2e-5;  // that of float32, as dw is here
-constexpr int kSide = 16;             // one worker's tile
+constexpr int kPlanes = 8, kSide = 32;
 
 // 0, 1, 2 and 3, then 0.7 and 0.1, in float16 and in bfloat16.
 constexpr uint16_t kNumbers[2][6] = {{0, 0x3c00, 0x4000, 0x4200, 0x399a, 0x2e66},
@@ -34,12 +34,12 @@ struct Gradients {
   std::vector<float> db;
 };
 
-// One channel, as deep as the longest sum that tensor cores ever get. For a device that holds a
-// single block, the planner leaves that sum whole.
+// One channel, for a device that holds a single block. Tensor cores only ever add up one tick's
+// products for dw, so a few planes show their rounding.
 PlanRequest probe_request(DType dtype, int kernel, Device device) {
   const auto axis = [&](int size) { return Axis{size, size, kernel, 1, 1, kernel / 2}; };
   device.sms = device.blocks_per_sm = 1;
-  return {.problem = {.axes = {axis(kMaxTensorPlanes), axis(kSide), axis(kSide)}, .dtype = dtype},
+  return {.problem = {.axes = {axis(kPlanes), axis(kSide), axis(kSide)}, .dtype = dtype},
           .gradients = GradientMask{},
           .device = device,
           .tensor_cores = true};
@@ -116,7 +116,7 @@ double relative_error(const Problem& problem, const std::vector<float>& dw) {
 
 std::optional<std::string> find_fault(DType dtype, const Context& context,
                                       const ProbeServices& services) {
-  for (const int kernel : {5, 7}) {
+  for (const int kernel : {3, 7}) {
     const PlanRequest request = probe_request(dtype, kernel, context.device);
     const std::vector<Plan> plans = make_plans(request);
     const auto tried = std::ranges::find_if(plans, [](const Plan& plan) {

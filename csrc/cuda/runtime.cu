@@ -45,8 +45,8 @@ std::optional<Device> query_current_device(int index) {
                 .threads_per_sm = attribute(cudaDevAttrMaxThreadsPerMultiProcessor),
                 .blocks_per_sm = attribute(cudaDevAttrMaxBlocksPerMultiprocessor),
                 .bytes_per_cycle = plausible ? static_cast<int>(bytes) : 11 * sms,
-                .rates = rates_of(10 * attribute(cudaDevAttrComputeCapabilityMajor) +
-                                  attribute(cudaDevAttrComputeCapabilityMinor))};
+                .capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+                              attribute(cudaDevAttrComputeCapabilityMinor)};
 }
 
 std::vector<int> built_architectures() {

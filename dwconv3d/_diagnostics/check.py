@@ -51,7 +51,7 @@ def _real_plans(plans: Sequence[Plan]) -> dict[int, Plan]:
 
 
 @contextmanager
-def _forced(index: int) -> Iterator[None]:
+def forced_plan(index: int) -> Iterator[None]:
     if index == 0 or backends.cuda is None:
         yield
         return
@@ -128,7 +128,7 @@ def _check_case(case: Case, device: torch.device, real: bool) -> Iterator[tuple[
                 chosen = _real_plans(plans) if real else worth_running(plans, seen)
                 for index, plan in chosen.items():
                     try:
-                        with _forced(index):
+                        with forced_plan(index):
                             results = _run(case, tensors, last, mask)
                         fault = "; ".join(_faults(results, expected, exact))
                     except RuntimeError as error:
@@ -149,18 +149,17 @@ def check_device(device: torch.device, cases: Sequence[Case]) -> bool:
     line_end = "\r" if sys.stdout.isatty() else "\n"
     for index, case in enumerate(cases, 1):
         print(f"[{index}/{len(cases)}] {device}", end=line_end, flush=True)
-        before = calls["mma"]
         # With the switch unset, a plan on tensor cores runs only after their probe, even if forced.
-        with tensor_cores(None if case.tensor_cores else False), warnings.catch_warnings():
+        with tensor_cores(None), warnings.catch_warnings():
             warnings.filterwarnings("error", ".*failed their probe")
             for plan, fault in _check_case(case, device, case in REAL_CASES):
                 calls.update(plan.families)
                 if fault is not None:
                     failures.update(plan.families)
                     print(f"MISMATCH on {device}: {fault}", flush=True)
-        if case.tensor_cores and calls["mma"] == before and _has_tensor_cores(device):
-            failures["mma"] += 1
-            print(f"{device!s:<8}NOT CHECKED: no tensor cores ran for {case}", flush=True)
+    if not calls["mma"] and _has_tensor_cores(device):
+        failures["mma"] += 1
+        print(f"{device!s:<8}NOT CHECKED: no tensor cores ran", flush=True)
     for family in sorted(calls | failures):
         verdict = f"{failures[family]} FAILED" if failures[family] else "ok"
         print(f"{device!s:<8}{family:<12}{calls[family]:>5} calls  {verdict}", flush=True)

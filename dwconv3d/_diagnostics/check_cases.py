@@ -15,7 +15,6 @@ class Case:
     dilation: Size = 1
     multiplier: int = 1
     transposed: bool = False
-    tensor_cores: bool = False  # They must pass their probe and run, on a GPU that has them.
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
@@ -80,13 +79,16 @@ CASES = (
     Case((2, 5, 3, 4, 7), 1),
     Case((2, 3, 3, 3, 5), 1, multiplier=7),
     Case((1, 2, 3, 30, 20), (1, 13, 1)),
-    Case((2, 2, 6, 32, 32), 5, tensor_cores=True),
-    Case((1, 2, 5, 29, 43), 5, tensor_cores=True),
-    Case((1, 2, 8, 28, 28), 7, tensor_cores=True),
+    Case((1, 2, 3, 5, 36), (1, 1, 13)),
+    Case((5, 8, 3, 2, 2), 3),
+    Case((3, 8, 2, 4, 4), 3),
+    Case((1, 2, 3, 19, 43), 5),
+    Case((1, 2, 2, 13, 16), (2, 13, 13)),
+    Case((1, 2, 2, 3, 4), 8, 4, 2, transposed=True),
 )
 
 # For GPUs: whole waves of blocks, with the shared memory of real layers.
 REAL_CASES = (
     Case((4, 54, 16, 56, 56), 3),
-    Case((2, 32, 32, 64, 64), 5, tensor_cores=True),
+    Case((2, 32, 32, 64, 64), 5),
 )

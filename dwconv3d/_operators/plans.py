@@ -8,6 +8,7 @@ class Launch(NamedTuple):
     results: list[str]  # of y, dx, dw and db
     text: str
     figures: dict[str, Any]
+    counts: dict[str, float]  # of the cost model's terms, in the order of its table
 
     @property
     def kernel(self) -> tuple[Any, ...]:
@@ -28,6 +29,11 @@ class Plan(NamedTuple):
     @property
     def families(self) -> set[str]:
         return {launch.family for launch in self.launches}
+
+    @property
+    def cycles(self) -> float:
+        """As the CUDA planner estimates them."""
+        return sum(launch.figures["cycles"] for launch in self.launches)
 
     def __str__(self) -> str:
         return " + ".join(launch.text for launch in self.launches) or "nothing"

@@ -21,6 +21,7 @@ from tools.emulator.backend import emulated
 from tools.layers import load_layers
 
 
+@pytest.mark.ci
 def test_the_check_passes_and_reports_the_build():
     result = run_python("-m", "dwconv3d", "check")
     assert (result.returncode, result.stderr) == (0, ""), result.stdout
@@ -80,9 +81,9 @@ def test_a_mismatch_fails_the_check(monkeypatch, capsys, spoil, words):
 
 
 def real_layers():
-    for layer, tensor_cores in itertools.product(load_layers(), (False, True)):
+    for layer in load_layers():
         names = ("shape", "kernel", "stride", "padding", "dilation", "multiplier", "transposed")
-        yield Case(*(getattr(layer, name) for name in names), tensor_cores)
+        yield Case(*(getattr(layer, name) for name in names))
 
 
 def test_a_gpu_that_cannot_be_checked_fails_the_check(monkeypatch, capsys):
@@ -141,11 +142,9 @@ def test_a_full_gpu_is_named_and_the_others_are_checked(monkeypatch, capsys):
     assert "cuda:0  NOT CHECKED: dwconv3d: CUDA out of memory" in capsys.readouterr().out
 
 
-def test_the_check_fails_if_tensor_cores_that_it_names_did_not_run(monkeypatch, capsys):
+def test_the_check_fails_if_a_device_has_tensor_cores_and_they_did_not_run(monkeypatch, capsys):
     monkeypatch.setattr(check, "_has_tensor_cores", lambda device: True)
-    assert not check.check_device(
-        torch.device("cpu"), [Case((1, 2, 3, 6, 6), 5, tensor_cores=True)]
-    )
+    assert not check.check_device(torch.device("cpu"), [Case((1, 2, 3, 6, 6), 5)])
     assert "NOT CHECKED: no tensor cores ran" in capsys.readouterr().out
 
 
@@ -159,7 +158,7 @@ def planned(plans, cases, pick):
     for case, dtype, last in itertools.product(cases, ops.DTYPES, (False, True)):
         seen = set()
         call = (torch.device("cpu"), dtype, case.shape, case.weight_shape, (*case.geometry, last))
-        with check.tensor_cores(case.tensor_cores):
+        with check.tensor_cores(True):
             for mask in check._PASSES:
                 for plan in pick(plans(*call, mask), seen):
                     yield plan, dtype, last
@@ -177,19 +176,20 @@ def test_the_check_reaches_every_cpu_family_that_a_real_layer_does():
     assert families(real_layers(), lambda legal, _: legal[:1]) <= families(CASES, checked)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("architecture", [80, 89, 90])
-def test_the_check_plans_every_march_and_general_instance(architecture):
+def test_the_check_plans_every_march_mma_and_general_instance(architecture):
     plans = functools.partial(emulator_plans, gpu=library.Gpu(architecture))
     types = dict(zip(ops.DTYPES, ("float", "Half", "BFloat16", "double"), strict=True))
     reached = set()
     for plan, dtype, _ in planned(plans, CASES, checked):
         for family, instance, *_ in (launch.kernel for launch in plan.launches):
             if family in ("march", "mma"):
-                reached.add(f"march<{instance}, {types[dtype]}>")
+                reached.add(f"{family}<{instance}, {types[dtype]}>")
             elif family == "general":
                 reached.add(f"general<{(1, 2, 4, 7, 11, 16)[instance]}, {types[dtype]}>")
     compiled = {name.replace("dwconv3d::", "") for name in library.compiled_kernels()}
-    assert reached == {name for name in compiled if name.startswith(("march", "general"))}
+    assert reached == {name for name in compiled if name.startswith(("march", "mma", "general"))}
 
 
 @pytest.mark.parametrize("architecture", [80, 89, 90])
@@ -215,6 +215,6 @@ def test_every_cuda_kernel_runs_and_passes_the_check_on_the_emulator(monkeypatch
         symbols.update(ran)
 
     monkeypatch.setattr(backends, "plans", emulator_plans)
-    monkeypatch.setattr(check, "_forced", forced)
+    monkeypatch.setattr(check, "forced_plan", forced)
     assert check.check_device(torch.device("cpu"), CASES)
     assert set(library.kernel_names(symbols)) == library.compiled_kernels()

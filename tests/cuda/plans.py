@@ -13,13 +13,15 @@ from tools.emulator import library
 from tools.emulator.backend import emulated
 
 
-def emulated_plans(gpu, kernels=None):
-    """Adds the symbols of the kernels that run to `kernels`."""
+def emulated_plans(gpu, kernels=None, family=None, finite=True):
+    """Only those with `family`, if it is given. Adds the kernels' symbols to `kernels`."""
 
     def each(layer, dtype, channels_last, mask, alignment):
         fields = library.call_fields(layer, dtype, channels_last, mask)
         for index, plan in enumerate(library.plans(fields, gpu, alignment)):
-            with emulated(dataclasses.replace(gpu, plan=index)) as ran:
+            if family is not None and family not in plan.families:
+                continue
+            with emulated(dataclasses.replace(gpu, plan=index, finite=finite)) as ran:
                 yield plan
             if kernels is not None:
                 kernels.update(ran)

@@ -3,6 +3,8 @@
 import math
 import random
 
+import pytest
+
 from tests.cuda.layers import TUNED_DTYPES
 from tests.cuda.plans import check_every_plan, emulated_plans
 from tools.emulator import library
@@ -28,12 +30,13 @@ def random_layer(rng):
             return layer
 
 
+@pytest.mark.ci
 def test_random_geometries():
     symbols = set()
     for seed in range(60):
         rng = random.Random(seed)
         layer, gpu = random_layer(rng), library.Gpu(rng.choice(library.ARCHITECTURES), sms=2)
         mask = (True, False, False) if layer.transposed else None
-        plans, dtype = emulated_plans(gpu, symbols), rng.choice(TUNED_DTYPES)
+        plans, dtype = emulated_plans(gpu, symbols, "direct"), rng.choice(TUNED_DTYPES)
         check_every_plan(plans, "cpu", layer, dtype, False, masks=[mask], offset=rng.randint(0, 1))
     assert sum(name.startswith("direct") for name in library.kernel_names(symbols)) >= 10

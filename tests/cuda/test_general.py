@@ -13,6 +13,8 @@ from tools.emulator import library
 from tools.emulator.backend import emulated
 from tools.layers import make_layer
 
+pytestmark = pytest.mark.ci
+
 
 def general_plans(gpu):
     def each(layer, dtype, channels_last, mask, alignment):

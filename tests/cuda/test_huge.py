@@ -17,16 +17,24 @@ from tools.layers import make_layer
 DTYPE = torch.bfloat16
 CORNER = 6
 
-# name: (layer, families of the forward pass, blocks to run)
+BLOCKS = 4  # to run
+MANY = 20_000  # SMs, so that each block has little to do
+
+# name: (layer, the families that take it)
 LAYERS = {
-    "k3": (make_layer((1, 32, 416, 416, 416), 3), {"march"}, 4),
-    "k3-over-2^31-bytes": (make_layer((1, 32, 336, 320, 320), 3), {"march"}, 4),
-    "k3-many-samples": (make_layer((70_000, 16, 8, 16, 16), 3), {"march"}, 4),
-    "flat": (make_layer((6000, 512, 16, 7, 7), 3), {"flat"}, 4),
-    "wide": (make_layer((8200, 1, 64, 64, 64), (1, 21, 21)), {"wide"}, 4),
-    "general": (make_layer((1, 32, 416, 416, 416), (9, 1, 1)), {"general"}, 4),
-    "general-many-samples": (make_layer((2**31 + 9, 1, 1, 1, 2), (1, 1, 11)), {"general"}, 4),
+    "k3": (make_layer((1, 32, 416, 416, 416), 3), ["march", "mma"]),
+    "k3-over-2^31-bytes": (make_layer((1, 32, 336, 320, 320), 3), ["march", "mma"]),
+    "k3-many-samples": (make_layer((70_000, 16, 8, 16, 16), 3), ["march", "mma"]),
+    "k3-7x7": (make_layer((6000, 512, 16, 7, 7), 3), ["flat"]),
+    "k1x21x21": (make_layer((8200, 1, 64, 64, 64), (1, 21, 21)), ["wide", "mma"]),
+    "k33x1x1": (make_layer((1, 32, 416, 416, 416), (33, 1, 1)), ["general"]),
+    "many-samples": (make_layer((2**31 + 9, 1, 1, 1, 2), (1, 1, 11)), ["general"]),
 }
+
+
+@pytest.fixture(autouse=True)
+def tensor_cores(monkeypatch):
+    monkeypatch.setenv("DWCONV3D_TENSOR_CORES", "1")
 
 
 def sparse(shape, channels_last, dtype=DTYPE):
@@ -41,17 +49,21 @@ def corner(tensor):
     return tensor[-1:, -1:, -CORNER:, -CORNER:, -CORNER:]
 
 
-def run(layer, channels_last, mask, tensors, **gpu):
+def run(family, layer, channels_last, mask, tensors, **gpu):
     fields = library.call_fields(layer, DTYPE, channels_last, mask)
-    library.run(fields, [tensor.data_ptr() for tensor in tensors], library.Gpu(**gpu))
-    return library.plans(fields)[0].launches[0].family
+    plans = library.plans(fields, library.Gpu(**gpu))
+    index = [plan.families for plan in plans].index({family})
+    library.run(fields, [tensor.data_ptr() for tensor in tensors], library.Gpu(plan=index, **gpu))
 
 
+@pytest.mark.ci
 @each_layout
-@pytest.mark.parametrize("name", LAYERS)
-def test_the_last_voxel_is_right(name, channels_last):
-    layer, families, blocks = LAYERS[name]
-    if name == "flat" and channels_last:
+@pytest.mark.parametrize(
+    ("name", "family"), [(name, each) for name in LAYERS for each in LAYERS[name][1]]
+)
+def test_the_last_voxel_is_right(name, family, channels_last):
+    layer = LAYERS[name][0]
+    if family == "flat" and channels_last:
         pytest.skip("the flat kernel is for NCDHW")
     small = dataclasses.replace(layer, shape=(1, 1, *(min(n, CORNER) for n in layer.size)))
     operands = draw(small, DTYPE)
@@ -67,14 +79,15 @@ def test_the_last_voxel_is_right(name, channels_last):
     dw, db = torch.zeros_like(weight), torch.zeros_like(bias)
     last = (..., -1, -1, -1)
 
-    assert run(layer, channels_last, None, (x, weight, bias, y), last_blocks=blocks) in families
+    run(family, layer, channels_last, None, (x, weight, bias, y), last_blocks=BLOCKS, sms=MANY)
     assert expected.y[last] != 0
     assert_exact("y", corner(y)[last], expected.y[last])
-    if families != {"march"} and families != {"flat"}:
+    if layer.kernel != (3, 3, 3):
         return
-    # The blocks of the kernel that finishes dw and db must all run.
-    finishing = math.ceil(weight.numel() / 32) + 1
-    run(layer, channels_last, ALL, (dy, x, weight, dx, dw, db), last_blocks=finishing)
+    # The blocks that finish db and the last filter's dw must run too. Each has 8 elements or more.
+    finishing = 5 + math.ceil(layer.filters / 8)
+    tensors = (dy, x, weight, dx, dw, db)
+    run(family, layer, channels_last, ALL, tensors, last_blocks=finishing, sms=MANY)
     assert_exact("dx", corner(dx)[last], expected.dx[last])
     assert_exact("dw", dw[-1:], expected.dw)
     assert_exact("db", db[-1:], expected.db)
@@ -88,7 +101,7 @@ def test_the_direct_kernel_passes_2_31_results():
     corner(x).copy_(operands.x)
     weight = operands.weight.expand(layer.weight_shape).contiguous()
     bias = operands.bias.expand(layer.filters).contiguous()
-    assert run(layer, False, None, (x, weight, bias, y), last_blocks=4) == "direct"
+    run("direct", layer, False, None, (x, weight, bias, y), last_blocks=BLOCKS)
     assert_exact("y", y[-1:, -1:, -1, -1, -1], oracle(small, operands).y[..., -1, -1, -1])
 
 
@@ -116,5 +129,5 @@ def test_the_pointwise_kernel_strides_beyond_2_31_elements(channels_last):
     x_tail, y_tail = (t.as_strided((t.numel() - 2**31,), (1,), 2**31) for t in (x, y))
     x_tail.fill_(3)
     weight, bias = torch.full(layer.weight_shape, 2, dtype=DTYPE), torch.ones(16, dtype=DTYPE)
-    run(layer, channels_last, None, (x, weight, bias, y), sms=500, last_blocks=1)
+    run("pointwise", layer, channels_last, None, (x, weight, bias, y), sms=500, last_blocks=1)
     assert set(y_tail[y_tail != 0].tolist()) == {7}

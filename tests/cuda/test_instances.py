@@ -5,14 +5,14 @@ import random
 import pytest
 import torch
 
-from tests.cuda.layers import GENERAL, MARCH, OTHERS, TENSOR, TUNED_DTYPES
+from tests.cuda.layers import LAYERS, TUNED_DTYPES
 from tests.cuda.plans import check_every_plan, emulated_plans, real_plans
 from tests.support.calls import ALL
 from tests.support.cases import DTYPES, MASKS, each_case, each_dtype, each_layout
 from tools.emulator import library
 from tools.layers import make_layer
 
-LAYERS = MARCH | OTHERS | GENERAL | {f"tensor-{name}": layer for name, layer in TENSOR.items()}
+pytestmark = pytest.mark.ci
 
 
 @pytest.fixture(autouse=True)
@@ -43,11 +43,13 @@ def test_every_plan_is_exact_on_a_gpu(layer, channels_last, dtype):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("shape", [(17, 8, 1), (2, 100, 2), (3, 40, 7), (1, 3, 16), (2, 2, 200)])
+@pytest.mark.parametrize("shape", [(17, 8, 1), (2, 100, 2), (3, 40, 7), (1, 4, 16), (2, 2, 200)])
+@pytest.mark.parametrize("side", [2, 4, 7])
 @each_dtype([torch.float32, torch.bfloat16])
-def test_flat_planes_at_any_depth(shape, transposed, dtype):
-    symbols, layer = set(), make_layer((*shape, 7, 7), 3, transposed=transposed)
-    check_every_plan(emulated_plans(library.Gpu(sms=1), symbols), "cpu", layer, dtype, False)
+def test_flat_planes_at_any_depth(side, shape, transposed, dtype):
+    symbols, layer = set(), make_layer((*shape, side, side), 3, transposed=transposed)
+    each_plan = emulated_plans(library.Gpu(sms=1), symbols, "flat")
+    check_every_plan(each_plan, "cpu", layer, dtype, False)
     assert sum(name.startswith("flat") for name in library.kernel_names(symbols)) == 2
 
 

@@ -33,30 +33,30 @@ def test_no_kernel_uses_local_memory_and_the_emulator_has_them_all(module):
 
 
 @pytest.fixture(scope="module")
-def march_loops(module):
+def loops(module):
     symbols = list(machine_code.resources(module, 90))
     names = dict(zip(symbols, library.kernel_names(symbols), strict=True))
-    march = [symbol for symbol in symbols if names[symbol].startswith("march")]
-    loops = machine_code.main_loops(module, 90, march)
-    assert all(loops[symbol]["FFMA"] + loops[symbol]["HMMA"] > 0 for symbol in march)
-    return {names[symbol]: loops[symbol] for symbol in march}
+    marching = [symbol for symbol in symbols if names[symbol].startswith(("march", "mma"))]
+    found = machine_code.main_loops(module, 90, marching)
+    assert all(found[symbol]["FFMA"] + found[symbol]["HMMA"] > 0 for symbol in marching)
+    return {names[symbol]: found[symbol] for symbol in marching}
 
 
-def test_main_loops_stay_small_for_the_instruction_caches(march_loops):
-    sizes = {
-        name: loop.total() * machine_code.INSTRUCTION_BYTES for name, loop in march_loops.items()
-    }
+@pytest.mark.ci
+def test_main_loops_stay_small_for_the_instruction_caches(loops):
+    sizes = {name: loop.total() * machine_code.INSTRUCTION_BYTES for name, loop in loops.items()}
     assert {name: size for name, size in sizes.items() if size > 37 * 1024} == {}
 
 
-def test_a_tick_spends_little_beyond_its_products_and_its_cells(march_loops):
+@pytest.mark.ci
+def test_a_tick_spends_little_beyond_its_products_and_its_cells(loops):
     """What is left are copies, branches and moves, which the compiler is prone to multiply."""
 
     def overhead(loop):
-        cells = ("LDS", "LDSM", "STS", "PRMT", "HADD2", "F2FP", "LOP3", "FADD")
-        return loop.total() - sum(loop[opcode] for opcode in ("FFMA", "HMMA", *cells))
+        cells = ("LDS", "STS", "PRMT", "HADD2", "F2FP", "LOP3", "FADD")
+        return loop.total() - sum(loop[opcode] for opcode in ("FFMA", *cells))
 
-    spent = {name: overhead(loop) for name, loop in march_loops.items()}
+    spent = {name: overhead(loop) for name, loop in loops.items() if name.startswith("march")}
     assert {name: count for name, count in spent.items() if count > 250} == {}
 
 
@@ -80,16 +80,17 @@ def test_a_main_loop_is_its_busiest_path():
     assert machine_code.main_loop(code) == {"BRA": 5, "LDGSTS": 1, "FFMA": 1}
 
 
-def spilling_kernels(architecture, folder):
+def spilling_kernels(architectures, folder):
+    """They share the first one's PTX, which takes most of the time."""
+
     def spilling(source):
-        cubin = folder / f"{source.parent.name}-{source.stem}.cubin"
-        flags = ["-std=c++20", "-O3", "--expt-relaxed-constexpr", f"-I{ROOT / 'csrc'}", "-cubin"]
-        subprocess.run(
-            ["nvcc", *flags, f"-arch=sm_{architecture}", source, "-o", cubin], check=True
-        )
-        resources = machine_code.resources(cubin, architecture)
-        assert resources
-        return [symbol for symbol, used in resources.items() if used.local_bytes]
+        fatbin = folder / f"{'-'.join(source.parts[-3:])}.fatbin"
+        flags = ["-std=c++20", "-O3", "--expt-relaxed-constexpr", f"-I{ROOT / 'csrc'}", "-fatbin"]
+        flags += [f"-gencode=arch=compute_{architectures[0]},code=sm_{a}" for a in architectures]
+        subprocess.run(["nvcc", *flags, source, "-o", fatbin], check=True)
+        found = [machine_code.resources(fatbin, architecture) for architecture in architectures]
+        assert all(found)
+        return [symbol for each in found for symbol, used in each.items() if used.local_bytes]
 
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         found = pool.map(spilling, sorted(ROOT.glob("csrc/cuda/**/*.cu")))
@@ -97,11 +98,11 @@ def spilling_kernels(architecture, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", [a for a in library.ARCHITECTURES if a not in (70, 90)])
-def test_every_architecture_compiles_without_local_memory(architecture, tmp_path):
+@pytest.mark.parametrize("architectures", [[75], [80, 86, 89], [100], [120]], ids=str)
+def test_every_architecture_compiles_without_local_memory(architectures, tmp_path):
     if not shutil.which("nvcc"):
         pytest.skip("needs nvcc")
-    assert spilling_kernels(architecture, tmp_path) == []
+    assert spilling_kernels(architectures, tmp_path) == []
 
 
 @pytest.mark.slow

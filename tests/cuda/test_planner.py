@@ -67,11 +67,13 @@ def check_plans(gpu, layers, dtypes, passes):
                 assert launch.figures["shared_bytes"] <= shared_limit, (layer.label, launch.text)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("dtype", TUNED_DTYPES)
 def test_every_real_layer_has_a_tuned_kernel_and_bounded_memory(dtype):
     check_plans(library.H100, LAYERS + UNLISTED, [dtype], PASSES)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("architecture", [a for a in library.ARCHITECTURES if a != 90])
 def test_on_every_architecture(architecture):
     check_plans(library.Gpu(architecture), LAYERS + UNLISTED, [torch.float32], PASSES[:2])
@@ -84,7 +86,7 @@ def test_on_every_architecture(architecture):
         ("2x8x8x8x8 k9 m2", torch.float32, "dx", "wide", "multiplier"),
         ("2x8x8x8x8 k3 m33", torch.float32, "dx", "march", "multiplier above 32"),
         ("2x8x16x16x16 k3 s2 d2", torch.float32, "forward", "march", "a stride and a dilation"),
-        ("2x8x16x16x16 k4 s4 p0", torch.float16, "dw", "march", "no instance"),
+        ("2x8x16x16x16 k4 s4 p0", torch.float32, "dw", "march", "no instance"),
         ("2x8x8x8x8 k1 m33", torch.float32, "dx", "pointwise", "above 8"),
     ],
 )
@@ -135,3 +137,14 @@ def test_a_common_layer_requests_little_more_memory_than_it_must(text):
 def test_small_parts_at_their_limits(part):
     done = subprocess.run([built("units"), part], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_quick_search_misses_little(dtype, monkeypatch):
+    monkeypatch.setenv("DWCONV3D_TENSOR_CORES", "1")
+    patches = parse_layer("8x96x16x56x56 k4 s4 p0")
+    for layer, _, name, fields in calls([*LAYERS, *UNLISTED, patches], [dtype], PASSES[:2]):
+        plans = library.plans(fields)
+        assert plans[0].cycles < 1.15 * min(plan.cycles for plan in plans), (layer.label, name)
+        assert all(n >= 0 for p in plans for x in p.launches for n in x.counts.values())

@@ -68,6 +68,16 @@ def test_faulty_tensor_cores_warn_once_and_are_not_used(dtype, fault, words, mon
         assert call(gpu, later) == (False, kernels_with("0", monkeypatch, later))
 
 
+def test_after_a_failed_probe_a_forced_plan_is_one_of_those_without_them(monkeypatch):
+    gpu = unprobed(mma_fault=SWAPPED_COLUMNS)
+    with pytest.warns(UserWarning, match="failed their probe"):
+        call(gpu)
+    forced = [dataclasses.replace(gpu, plan=index) for index in range(3)]
+    ran = [call(each) for each in forced]
+    monkeypatch.setenv("DWCONV3D_TENSOR_CORES", "0")
+    assert ran == [call(each) for each in forced]
+
+
 def test_one_forces_them_without_a_probe(monkeypatch):
     monkeypatch.setenv("DWCONV3D_TENSOR_CORES", "1")
     with pytest.raises(AssertionError):
@@ -84,7 +94,7 @@ def test_a_capture_puts_the_probe_off(monkeypatch):
 
 def test_calls_that_cannot_use_them_do_not_probe():
     assert not call(unprobed(), torch.float32)[0]
-    assert not call(unprobed(), layer=make_layer((1, 2, 3, 32, 32), 3))[0]
+    assert not call(unprobed(), layer=make_layer((1, 2, 3, 32, 32), 3, 3))[0]
 
 
 @pytest.mark.gpu

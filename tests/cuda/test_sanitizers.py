@@ -13,11 +13,13 @@ import torch
 
 from dwconv3d._operators.geometry import output_shape
 from dwconv3d._operators.plans import Plan
-from tests.cuda.layers import MARCH, OTHERS, TENSOR
+from tests.cuda.layers import LAYERS
 from tests.support.calls import ALL
 from tools.cmake import built
 from tools.emulator.library import call_fields
 from tools.layers import make_layer
+
+pytestmark = pytest.mark.ci
 
 
 def run(program, *arguments, stdin=""):
@@ -59,10 +61,10 @@ FAMILIES = {"march", "mma", "wide", "flat", "pointwise", "direct", "general"}
     ],
 )
 def test_no_overrun_or_undefined_behaviour(dtype, offset):
-    layers = [*MARCH.values(), *OTHERS.values(), *TENSOR.values()]
+    layers = list(LAYERS.values())
     calls = [(layer, dtype, last, offset) for layer in layers for last in (False, True)]
     others = [(torch.float32, 0), (torch.float32, 1), (torch.float16, 1), (torch.float64, 0)]
-    calls += [(MARCH["k3"], d, last, skip) for d, skip in others for last in (False, True)]
+    calls += [(layers[0], d, last, skip) for d, skip in others for last in (False, True)]
     assert check("asan", calls) >= FAMILIES - ({"mma"} if dtype == torch.float32 else set())
 
 
@@ -72,7 +74,7 @@ def extreme_layer(rng):
     def number():
         return min(2 ** rng.randrange(29) + rng.randrange(-1, 2), 2**28) or 1
 
-    base = rng.choice([*MARCH.values(), *OTHERS.values(), *TENSOR.values()])
+    base = rng.choice(list(LAYERS.values()))
     changes = {"transposed": rng.random() < 0.3}
     for name in rng.sample(["shape", "shape", "kernel", "stride", "dilation", "padding"], 3):
         values = list(changes.get(name, getattr(base, name)))
@@ -81,9 +83,10 @@ def extreme_layer(rng):
     return dataclasses.replace(base, **changes)
 
 
-def test_planning_overflows_nothing_at_the_limits():
+@pytest.mark.parametrize("count", [400, pytest.param(3000, marks=pytest.mark.slow)])
+def test_planning_overflows_nothing_at_the_limits(count):
     rng, lines = random.Random(0), []
-    while len(lines) < 1500:
+    while len(lines) < count:
         layer = extreme_layer(rng)
         try:
             output_shape(layer.shape, layer.weight_shape, *layer.operator_geometry)
@@ -104,9 +107,12 @@ def test_no_data_race():
         (make_layer((1, 2, 3, 17, 17), 5), torch.bfloat16, False, 0),
         (make_layer((1, 1, 5, 12, 12), (2, 9, 9)), torch.float32, False, 0),
         (make_layer((3, 8, 9, 7, 7), 3), torch.float16, False, 0),
-        (OTHERS["k1-multiplier4"], torch.float32, True, 0),
-        (MARCH["k3-multiplier3"], torch.bfloat16, False, 0),
-        (OTHERS["direct-k5"], torch.bfloat16, False, 0),
+        (make_layer((2, 3, 3, 4, 8), 1, multiplier=4), torch.float32, True, 0),
+        (make_layer((2, 3, 4, 7, 14), 3, multiplier=3), torch.bfloat16, False, 0),
+        (make_layer((1, 2, 9, 10, 19), 5, 4), torch.bfloat16, False, 0),
+        (make_layer((3, 8, 2, 18, 8), 3), torch.bfloat16, True, 0),
+        (make_layer((1, 2, 2, 5, 8), 5, 2, transposed=True), torch.bfloat16, False, 0),
+        (make_layer((9, 8, 3, 2, 2), 3), torch.bfloat16, False, 0),
     ]
     assert check("tsan", calls) == FAMILIES
 

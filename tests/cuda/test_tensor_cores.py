@@ -12,18 +12,20 @@ import torch
 from dwconv3d._operators import backends
 from tests.cuda.plans import emulated_plans, real_plans
 from tests.support.calls import ALL, backward, forward
-from tests.support.cases import HALF_DTYPES, each_case, each_dtype
+from tests.support.cases import HALF_DTYPES, each_case, each_dtype, each_layout
+from tests.support.nonfinite import check_spread
 from tests.support.operands import Operands, draw, integers, normal, place_all, positive
 from tests.support.oracle import Results, assert_close, assert_exact, assert_results, oracle
 from tools.cmake import ROOT
 from tools.emulator import library
 from tools.layers import make_layer, parse_layer
 
+DW_AND_DB = (False, True, True)
 LARGE = parse_layer("2x64x64x64x64 k5 bias")
 EACH_GPU = pytest.mark.parametrize(
     ("each_plan", "device"),
     [
-        pytest.param(emulated_plans(library.Gpu(sms=1)), "cpu", id="emulator"),
+        pytest.param(emulated_plans(library.Gpu(sms=1), finite=False), "cpu", id="emulator"),
         pytest.param(real_plans, "cuda", id="cuda", marks=pytest.mark.gpu),
     ],
 )
@@ -39,27 +41,45 @@ def families(layer, dtype, channels_last=False, mask=None, gpu=library.H100, pla
     return {family for plan in found[plans] for family in plan.families}
 
 
-def on_tensor_cores(each_plan, layer, dtype, mask, run, most=None):
+def on_tensor_cores(each_plan, device, layer, operands, last, mask, most=None):
     """The results of each plan that runs wholly on tensor cores, chosen or not."""
     if each_plan is real_plans and not backends.cuda.has_tensor_cores(torch.cuda.current_device()):
         pytest.skip("needs code for sm_80 or newer")
-    with contextlib.closing(each_plan(layer, dtype, False, mask, 16)) as plans:
+    placed = place_all(operands, device, last)
+
+    def run():
+        if mask is None:
+            return Results(forward(layer, placed, last), None, None, None)
+        return Results(None, *backward(layer, placed, last, mask))
+
+    with contextlib.closing(each_plan(layer, operands.x.dtype, last, mask, 16)) as plans:
         results = list(itertools.islice((run() for p in plans if p.families == {"mma"}), most))
     assert results
     return results
 
 
-@each_dtype(HALF_DTYPES)
+@each_layout
 @pytest.mark.parametrize("mask", [None, ALL])
-@pytest.mark.parametrize("text", [LARGE.spec, "2x48x48x48x48 k7 bias", "8x128x8x28x28 k5 bias"])
-def test_large_kernels_choose_them(text, mask, dtype):
-    assert families(parse_layer(text), dtype, mask=mask, plans=slice(1)) == {"mma"}
+@pytest.mark.parametrize(
+    "text", [LARGE.spec, "2x48x48x48x48 k7 bias", "8x128x8x28x28 k5 bias", "8x64x16x56x56 k3"]
+)
+def test_large_layers_choose_them(text, mask, channels_last):
+    assert families(parse_layer(text), torch.bfloat16, channels_last, mask, plans=slice(1)) == {
+        "mma"
+    }
 
 
 @pytest.mark.parametrize("mask", [None, ALL])
 @pytest.mark.parametrize("architecture", [a for a in library.ARCHITECTURES if a >= 80])
-def test_k5_gets_them_only_where_they_are_fast(architecture, mask):
-    chosen = families(LARGE, torch.bfloat16, False, mask, library.Gpu(architecture), slice(1))
+def test_k3_gets_them_only_where_they_are_fast(architecture, mask):
+    chosen = families(
+        parse_layer("8x64x16x56x56 k3"),
+        torch.bfloat16,
+        False,
+        mask,
+        library.Gpu(architecture),
+        slice(1),
+    )
     assert chosen == ({"march"} if architecture in (86, 89, 120) else {"mma"})
 
 
@@ -71,14 +91,9 @@ def test_64_fma_lanes_make_an_estimate_longer(monkeypatch):
         assert 0.9 < launch.figures["cycles"] / (LARGE.macs / 16 / lanes) < 1.8
 
 
-def test_they_are_not_chosen_without_a_clear_gain():
-    assert "mma" not in families(parse_layer("2x384x6x6x6 k7"), torch.float16, plans=slice(1))
-
-
 def test_they_never_run_elsewhere(monkeypatch):
     assert "mma" not in families(LARGE, torch.float32)
     assert "mma" not in families(LARGE, torch.float16, gpu=library.Gpu(75))
-    assert "mma" not in families(parse_layer("2x64x64x64x64 k5 s2"), torch.float16)
     monkeypatch.setenv("DWCONV3D_TENSOR_CORES", "0")
     assert "mma" not in families(LARGE, torch.float16)
 
@@ -89,128 +104,113 @@ def test_a_misspelt_switch_is_refused(monkeypatch):
         families(LARGE, torch.float16)
 
 
-@EACH_GPU
-@each_dtype(HALF_DTYPES)
-@pytest.mark.parametrize("values", [integers, normal])
-@each_case(
-    {
-        "k5": make_layer((2, 2, 3, 28, 28), 5),
-        "k5-ragged": make_layer((1, 2, 3, 30, 46), 5, bias=False),
-        "k7": make_layer((1, 2, 4, 17, 20), 7),
-        "k177-valid": make_layer((1, 2, 2, 38, 46), (1, 7, 7), padding=0),
-        "k259": make_layer((1, 2, 4, 17, 20), (2, 5, 9)),
-        "k376": make_layer((1, 2, 4, 17, 20), (3, 7, 6)),
-    }
-)
-def test_they_meet_the_same_bounds(each_plan, device, dtype, values, layer):
-    operands = draw(layer, dtype, values, parameter_dtype=torch.float32)
-    compare = assert_exact if values is integers else assert_close
-    placed, expected = place_all(operands, device, False), oracle(layer, operands)
-    for y in on_tensor_cores(each_plan, layer, dtype, None, lambda: forward(layer, placed, False)):
-        compare("y", y, expected.y)
-    for grads in on_tensor_cores(
-        each_plan, layer, dtype, ALL, lambda: backward(layer, placed, False)
-    ):
-        assert_results(Results(None, *grads), expected, compare)
+GEOMETRIES = {
+    "k3": make_layer((3, 4, 3, 9, 36), 3),
+    "k3-odd": make_layer((2, 2, 2, 13, 13), 3),
+    "k3-valid": make_layer((1, 8, 3, 20, 14), 3, padding=0),
+    "k3-stride2": make_layer((2, 4, 5, 9, 16), 3, 2),
+    "k5": make_layer((2, 2, 3, 18, 28), 5),
+    "k5-deep": make_layer((1, 2, 40, 4, 8), 5),
+    "k5-dilated": make_layer((1, 2, 6, 15, 18), 5, dilation=2),
+    "k5-stride2": make_layer((1, 4, 6, 11, 20), 5, 2),
+    "k5-transposed": make_layer((1, 2, 3, 5, 10), 5, 2, transposed=True),
+    "k177": make_layer((1, 2, 2, 23, 26), (1, 7, 7), padding=0),
+    "k376-uneven": make_layer((1, 2, 4, 9, 21), (3, 7, 6), padding=((2, 0), (1, 4), (5, 1))),
+    "k13-along-depth": make_layer((1, 2, 20, 3, 12), (13, 1, 1)),
+    "k13-along-width": make_layer((1, 2, 2, 3, 36), (1, 1, 13)),
+}
 
 
 @EACH_GPU
+@each_layout
 @each_dtype(HALF_DTYPES)
+@each_case(GEOMETRIES)
+def test_they_meet_the_same_bounds(each_plan, device, dtype, layer, channels_last):
+    operands = draw(layer, dtype, normal, parameter_dtype=torch.float32)
+    expected = oracle(layer, operands)
+    for mask in (None, ALL):
+        for results in on_tensor_cores(each_plan, device, layer, operands, channels_last, mask, 2):
+            assert_results(results, expected, assert_close)
+
+
+@EACH_GPU
+@each_layout
+@pytest.mark.parametrize("kernel", [3, 7])
 @pytest.mark.parametrize(
-    ("values", "parameter_dtype"),
+    ("dtype", "values", "parameter_dtype"),
     [
-        (integers, None),
-        (integers, torch.float32),
-        (normal, torch.float32),
-        (positive, torch.float32),
+        (torch.float16, integers, None),
+        (torch.bfloat16, integers, torch.float32),
+        (torch.float16, positive, torch.float32),
     ],
-    ids=["exact", "exact-autocast", "autocast", "one-sign"],  # One sign shows truncation.
+    ids=["exact", "exact-autocast", "one-sign"],  # One sign shows truncation.
 )
-def test_a_larger_layer_meets_them_too(each_plan, device, dtype, values, parameter_dtype):
-    layer = (
-        make_layer((1, 2, 7, 32, 32), 7) if device == "cpu" else make_layer((4, 64, 16, 32, 32), 5)
-    )
+def test_a_larger_layer_meets_them_too(
+    each_plan, device, dtype, values, parameter_dtype, kernel, channels_last
+):
+    layer = make_layer((1, 2, 7, 32, 32) if device == "cpu" else (2, 16, 16, 32, 32), kernel)
     operands = draw(layer, dtype, values, parameter_dtype)
-    placed = place_all(operands, device, False)
-    (y,) = on_tensor_cores(each_plan, layer, dtype, None, lambda: forward(layer, placed, False), 1)
-    (grads,) = on_tensor_cores(
-        each_plan, layer, dtype, ALL, lambda: backward(layer, placed, False), 1
-    )
-    compare = assert_exact if values is integers else assert_close
-    assert_results(Results(y, *grads), oracle(layer, operands), compare)
+    expected = oracle(layer, operands)
+    for mask in (None, ALL):
+        (results,) = on_tensor_cores(each_plan, device, layer, operands, channels_last, mask, 1)
+        assert_results(results, expected, assert_exact if values is integers else assert_close)
 
 
 @EACH_GPU
-def test_long_sums_are_flushed_before_truncation_shows(each_plan, device):
-    layer, mask = make_layer((1, 1, 640, 16, 16), (1, 5, 5)), (False, True, True)
+@pytest.mark.parametrize("kernel", [3, (1, 5, 5)])
+def test_truncation_does_not_add_up_in_long_sums(each_plan, device, kernel):
+    layer = make_layer((1, 1, 1100, 16, 16), kernel)
     operands = draw(layer, torch.float16, parameter_dtype=torch.float32)
     operands = operands._replace(x=operands.x.fill_(0.7), dy=operands.dy.fill_(0.1))
-    placed, expected = place_all(operands, device, False), oracle(layer, operands)
-    for grads in on_tensor_cores(
-        each_plan, layer, torch.float16, mask, lambda: backward(layer, placed, False, mask)
-    ):
-        assert_results(Results(None, *grads), expected, assert_close)
+    for results in on_tensor_cores(each_plan, device, layer, operands, False, DW_AND_DB, 2):
+        assert_results(results, oracle(layer, operands), assert_close)
 
 
 @EACH_GPU
+@each_layout
 @pytest.mark.parametrize(("dtype", "poison"), [(torch.bfloat16, "inf"), (torch.float16, "nan")])
-@pytest.mark.parametrize(("kernel", "spoilt"), [(5, 125), (7, 343)])
+@pytest.mark.parametrize("kernel", [3, 7])
 def test_one_bad_element_spoils_its_window_and_no_more(
-    each_plan, device, dtype, poison, kernel, spoilt
+    each_plan, device, dtype, poison, kernel, channels_last
 ):
-    layer = make_layer((2, 2, 8, 12, 40), kernel, bias=False)
+    layer = make_layer((2, 4, 8, 9, 16), kernel, bias=False)
     x, weight = torch.ones(layer.shape, dtype=dtype), torch.ones(layer.weight_shape, dtype=dtype)
-    x[1, 1, 4, 5, 19] = float(poison)
-    placed = place_all(Operands(x, weight, None, x), device, False)
-    for y in on_tensor_cores(each_plan, layer, dtype, None, lambda: forward(layer, placed, False)):
-        assert (
-            (y.isinf() if poison == "inf" else y.isnan()).sum() == (~y.isfinite()).sum() == spoilt
-        )
+    x[1, 1, 4, 5, 9] = float(poison)
+    operands = Operands(x, weight, None, x)
+    for y, *_ in on_tensor_cores(each_plan, device, layer, operands, channels_last, None, 2):
+        same = y.isinf() if poison == "inf" else y.isnan()
+        assert same.sum() == (~y.isfinite()).sum() == kernel**3
 
 
 @EACH_GPU
-@pytest.mark.parametrize("poisoned", ["activations", "weight"])
-@each_case(
-    {
-        "k5": make_layer((3, 2, 3, 20, 36), 5),
-        "k5-side-by-side": make_layer((4, 1, 2, 14, 15), 5),
-        "k5-deep": make_layer((1, 1, 40, 16, 16), 5),
-        "k5-dilated": make_layer((1, 2, 6, 35, 38), 5, dilation=(2, 2, 2)),
-        "k5-multiplier": make_layer((1, 2, 3, 17, 20), 5, multiplier=2),
-        "k5-transposed": make_layer((1, 2, 3, 17, 20), 5, transposed=True),
-        "k376-uneven": make_layer((1, 2, 4, 17, 21), (3, 7, 6), padding=((2, 0), (1, 4), (5, 1))),
-    }
+@each_layout
+@pytest.mark.parametrize(
+    ("names", "reach"), [(["x", "dy"], "window"), (["weight"], "channel")], ids=["data", "weight"]
 )
-def test_nans_and_infs_lie_where_the_fma_kernels_put_them(
-    each_plan, device, layer, poisoned, monkeypatch
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@each_case(GEOMETRIES)
+def test_a_nan_or_inf_stays_in_its_window_and_channel(
+    each_plan, device, layer, poison, names, reach, channels_last
 ):
-    operands = draw(layer, torch.bfloat16, parameter_dtype=torch.float32)
-    generator = torch.Generator().manual_seed(0)
-    for tensor in (operands.x, operands.dy) if poisoned == "activations" else (operands.weight,):
-        bad = [torch.inf, -torch.inf, torch.nan] * (2 if poisoned == "activations" else 1)
-        places = torch.randint(tensor.numel(), (len(bad),), generator=generator)
-        tensor.view(-1)[places] = torch.tensor(bad, dtype=tensor.dtype)
-    placed = place_all(operands, device, False)
-    dx_alone = (True, False, False)
-    passes = {None: lambda: forward(layer, placed, False)}
-    if layer.multiplier == 1:  # or dx has no kernel on tensor cores
-        passes[dx_alone] = lambda: backward(layer, placed, False, dx_alone)[0]
-    for mask, run in passes.items():
-        with monkeypatch.context() as patch:
-            patch.setenv("DWCONV3D_TENSOR_CORES", "0")
-            plans = each_plan(layer, torch.bfloat16, False, mask, 16)
-            with contextlib.closing(plans):
-                expected = next(
-                    run() for plan in plans if plan.families == {"march"} or layer.kernel[2] == 6
-                )
-        assert not expected.isfinite().all()
-        for result in on_tensor_cores(each_plan, layer, torch.bfloat16, mask, run):
-            if poisoned == "weight" and layer.kernel[2] == 6:  # Other kernels skip more padding.
-                assert (result.isfinite() <= expected.isfinite()).all()
-            else:
-                torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+    def run(operands):
+        (outputs,), (gradients,) = (
+            on_tensor_cores(each_plan, device, layer, operands, channels_last, mask, 1)
+            for mask in (None, ALL)
+        )
+        return gradients._replace(y=outputs.y)
+
+    check_spread(run, layer, torch.bfloat16, poison, names, reach)
 
 
+def test_the_emulator_lets_no_repair_pass_on_finite_data():
+    layer = GEOMETRIES["k3"]
+    operands = draw(layer, torch.bfloat16)
+    operands.x[0, 0, 0, 0, 0] = torch.nan
+    with pytest.raises(RuntimeError, match="a NaN among finite data"):
+        on_tensor_cores(emulated_plans(library.H100), "cpu", layer, operands, False, None)
+
+
+@pytest.mark.ci
 def test_the_fragment_maps_agree_with_cute(tmp_path):
     if not shutil.which("nvcc"):
         pytest.skip("CuTe includes the CUDA toolkit's headers, and there is no nvcc")

@@ -16,7 +16,7 @@ class Results(NamedTuple):
     db: torch.Tensor | None
 
 
-def stock_forward(case, x, weight):
+def pytorch_forward(case, x, weight):
     """Stock takes the padding that both ends share; the rest is a pad or a slice."""
     shared = [max(min(pair), 0) for pair in case.padding]
     rest = [(b - s, a - s) for (b, a), s in zip(case.padding, shared, strict=True)]
@@ -38,7 +38,7 @@ def oracle(case, operands):
     )
     x, weight = x.requires_grad_(), weight.requires_grad_()
     with torch.enable_grad():
-        y = stock_forward(case, x, weight)
+        y = pytorch_forward(case, x, weight)
     dx, dw = torch.autograd.grad(y, (x, weight), dy)
     y = y.detach() if bias is None else y.detach() + bias.view(-1, 1, 1, 1)
     return Results(y, dx, dw, dy.sum((0, 2, 3, 4)))

@@ -84,11 +84,11 @@ extern "C" {
 
 // `sms` 0 keeps the nominal device's count, and `last_blocks` 0 runs whole grids.
 const char* emulator_configure(int architecture, int sms, int forced_plan, int last_blocks,
-                               int index, int mma_fault, int capturing) {
+                               int index, int mma_fault, int capturing, int finite) {
   return answer([&] {
     Settings& machine =
         settings() = {cuda::nominal_device(architecture), architecture + 1000 * index,
-                      static_cast<MmaFault>(mma_fault), capturing != 0};
+                      static_cast<MmaFault>(mma_fault), capturing != 0, finite != 0};
     if (sms > 0) {
       machine.device.bytes_per_cycle = machine.device.bytes_per_cycle * sms / machine.device.sms;
       machine.device.sms = sms;

@@ -34,6 +34,7 @@ class Gpu:
     index: int = 0  # a new one has not been probed yet
     mma_fault: int = 0  # MmaFault of machine.h
     capturing: bool = False
+    finite: bool = False  # the data, so that a kernel that finds a NaN has read unwritten memory
 
 
 H100 = Gpu()

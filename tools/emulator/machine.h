@@ -25,6 +25,7 @@ struct Settings {
   int device_index = 0;
   MmaFault mma_fault = MmaFault::kNone;
   bool capturing = false;  // a graph
+  bool finite = false;     // all operands and results, so that a NaN can only come from poison
   // The blocks of a grid that run; all of them if empty.
   std::function<std::vector<int64_t>(int64_t blocks)> choose_blocks;
 };

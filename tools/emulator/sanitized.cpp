@@ -97,6 +97,7 @@ int main(int count, char** arguments) try {
     for (int64_t& field : fields) std::cin >> field;
     emulator::settings() = {cuda::nominal_device(architecture), architecture};
     emulator::settings().device.sms = sms;
+    emulator::settings().finite = true;
     if (plan_only) {
       std::cout << describe(cuda::make_plans(emulator::read_request(fields)).front()).json()
                 << '\n';

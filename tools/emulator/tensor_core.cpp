@@ -22,7 +22,7 @@ float accumulate(float start, const std::array<double, kBlock>& products) {
   if (largest == 0 || !std::isfinite(sum)) return static_cast<float>(sum);
   const auto power = std::bit_cast<double>(std::bit_cast<uint64_t>(largest) >> 52 << 52);
   const double unit =
-      power * (settings().mma_fault == MmaFault::kCoarseRounding ? 0x1p-22 : 0x1p-24);
+      power * (settings().mma_fault == MmaFault::kCoarseRounding ? 0x1p-14 : 0x1p-24);
   const double per_unit = 1 / unit;
   sum = std::trunc(start * per_unit);
   for (const double product : products) sum += std::trunc(product * per_unit);

@@ -36,9 +36,11 @@ struct Description {
     c10::List<int64_t> words;
     words.reserve(kWords);
     for (const c10::IValue& option : geometry) {
-      if (option.isBool()) words.push_back(option.toBool());
-      if (option.isBool()) continue;
-      for (const c10::IValue& word : option.toListRef()) words.push_back(word.toInt());
+      if (option.isBool()) {
+        words.push_back(option.toBool());
+      } else {
+        for (const c10::IValue& word : option.toListRef()) words.push_back(word.toInt());
+      }
     }
     for (const c10::IntArrayRef part : {input.sizes(), weight.sizes(), weight.strides()}) {
       for (const int64_t word : part) words.push_back(word);

@@ -10,6 +10,8 @@ namespace dwconv3d::cuda {
 
 constexpr int kWarp = 32;
 constexpr int kMaxThreads = 256;
+constexpr int kSectorBytes = 32;                // the unit of traffic with L2
+constexpr int kLineBytes = 128;                 // what L1 or shared memory serves at a time
 constexpr int kDefaultSharedBytes = 48 * 1024;  // what a block gets without opting in
 
 // Terms in one float32 sum. Equal terms, the worst case, then lose at most 1.7e-5.
@@ -48,6 +50,8 @@ struct Correlation {
   bool channels_last;
   bool float_parameters;  // weight and bias are float32 beside a 16-bit dtype
 };
+
+enum class Outputs : uint8_t { kResult, kSums, kBoth };
 
 // The memory of one launch; what it does not use is null. The partner has the result's shape, and
 // a tap's gradient is the sum of partner * source. Blocks leave their sums in slots, each shaped

@@ -63,6 +63,18 @@ DWCONV3D_INLINE void store_sum(const Reduction& r, bool float_parameters, void* 
   global_store(to, to_bits<float, 1>(&sum), wanted && !narrow);
 }
 
+// Taps that only ever meet padding have no sums, so a block that stores dw itself zeroes it first.
+template <typename T>
+DWCONV3D_INLINE void zero_cropped_taps(const Correlation& map, const Reduction& r, void* sums,
+                                       int first_filter, int filters) {
+  const int per_filter = map.order.per_filter;
+  if (!r.is_final || map.axes[0].taps * map.axes[1].taps * map.axes[2].taps == per_filter) return;
+#pragma unroll 1
+  for (int i = thread_index(); i < filters * per_filter; i += thread_count()) {
+    store_sum<T>(r, map.float_parameters, sums, first_filter * per_filter + i, 0, true);
+  }
+}
+
 // The start of a slot of `count` sums, or null without such sums.
 DWCONV3D_INLINE void* slot_of(void* sums, int slot, int count) {
   return sums == nullptr ? nullptr : static_cast<float*>(sums) + int64_t{slot} * count;

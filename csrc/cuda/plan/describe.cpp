@@ -16,6 +16,10 @@ LaunchDescription describe(const Launch& launch) {
                   {"threads", launch.grid.threads},
                   {"shared_bytes", launch.grid.shared_bytes},
                   {"cycles", launch.estimate.cycles}}};
+  for (int i = 0; i < kTermCount; ++i) {
+    const char* const resource = kResourceNames[static_cast<int>(kTerms[i].resource)];
+    out.counts.emplace_back(concat(resource, '.', kTerms[i].name), launch.estimate.counts[i]);
+  }
   launch.family->describe(launch, out);
   out.details += concat(", ", launch.grid.blocks, " x ", launch.grid.threads, " threads, ",
                         ceil_div(launch.grid.shared_bytes, 1024), " KB");
@@ -31,7 +35,10 @@ PlanDescription describe(const Plan& plan) {
     if (launch.family != &kGeneral) continue;
     const auto explain = [&](const Family* family) {
       const char* const reason = family->refusal(launch.task);
-      out.refusals.emplace(family->name, reason != nullptr ? reason : "it has no faster tiling");
+      const char* const otherwise = family->is_on_tensor_cores
+                                        ? "it has no faster tiling, or tensor cores are off"
+                                        : "it has no faster tiling";
+      out.refusals.emplace(family->name, reason != nullptr ? reason : otherwise);
     };
     explain(&kPointwise);
     std::ranges::for_each(kTunedFamilies, explain);

@@ -13,8 +13,6 @@ namespace dwconv3d::cuda {
 struct Rates {
   int fma;
   int mma;  // of 16-bit operands, through mma.sync
-
-  auto operator<=>(const Rates&) const = default;
 };
 
 // By NVIDIA's programming guide and whitepapers. Some workstation cards have twice the `mma` of the
@@ -35,7 +33,7 @@ struct Device {
   int threads_per_sm;
   int blocks_per_sm;
   int bytes_per_cycle;  // of the whole memory system, in one SM cycle
-  Rates rates;
+  int capability;       // of the GPU itself: 90 for 9.0
 
   auto operator<=>(const Device&) const = default;
 
@@ -57,14 +55,14 @@ struct Device {
 inline Device nominal_device(int architecture) {
   constexpr int kKB = 1024;
   constexpr Device kDevices[] = {
-      {70, 80, 96 * kKB, 96 * kKB, 2048, 32, 530, rates_of(70)},        // V100
-      {75, 40, 64 * kKB, 64 * kKB, 1024, 16, 180, rates_of(75)},        // T4
-      {80, 108, 163 * kKB, 164 * kKB, 2048, 32, 1280, rates_of(80)},    // A100
-      {86, 82, 99 * kKB, 100 * kKB, 1536, 16, 500, rates_of(86)},       // RTX 3090
-      {89, 128, 99 * kKB, 100 * kKB, 1536, 24, 360, rates_of(89)},      // RTX 4090
-      {90, 132, 227 * kKB, 228 * kKB, 2048, 32, 1515, rates_of(90)},    // H100
-      {100, 148, 227 * kKB, 228 * kKB, 2048, 32, 3600, rates_of(100)},  // B200
-      {120, 170, 99 * kKB, 100 * kKB, 1536, 24, 670, rates_of(120)},    // RTX 5090
+      {70, 80, 96 * kKB, 96 * kKB, 2048, 32, 530, 70},        // V100
+      {75, 40, 64 * kKB, 64 * kKB, 1024, 16, 180, 75},        // T4
+      {80, 108, 163 * kKB, 164 * kKB, 2048, 32, 1280, 80},    // A100
+      {86, 82, 99 * kKB, 100 * kKB, 1536, 16, 500, 86},       // RTX 3090
+      {89, 128, 99 * kKB, 100 * kKB, 1536, 24, 360, 89},      // RTX 4090
+      {90, 132, 227 * kKB, 228 * kKB, 2048, 32, 1515, 90},    // H100
+      {100, 148, 227 * kKB, 228 * kKB, 2048, 32, 3600, 100},  // B200
+      {120, 170, 99 * kKB, 100 * kKB, 1536, 24, 670, 120},    // RTX 5090
   };
   for (const Device& device : kDevices) {
     if (device.architecture == architecture) return device;

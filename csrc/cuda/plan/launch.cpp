@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "cuda/finish/params.h"
 #include "cuda/plan/correlation.h"
 
 namespace dwconv3d::cuda {
@@ -22,8 +23,27 @@ Task cropped(Task task) {
   return task;
 }
 
-void keep_cheaper(std::optional<Launch>& best, const std::optional<Launch>& other) {
-  if (other && (!best || other->estimate.cycles < best->estimate.cycles)) best = other;
+double Task::bytes() const {
+  auto source = static_cast<double>(map.source.sample);
+  for (const AxisMap& axis : map.axes) source *= std::min(1.0, 1.0 * axis.taps / axis.stride);
+  const int others = result + (weight_sums || (bias_sums && from_input));
+  const bool reads_source = result || weight_sums || !from_input;
+  return (reads_source * source + others * static_cast<double>(map.result.sample)) *
+         static_cast<double>(map.batch) * element_bytes(map.dtype);
+}
+
+double Task::finish_terms(int slots) const {
+  return 1.0 * map.filters * (weight_sums ? map.order.per_filter : 1) *
+         round_up(slots, kFinishBatch);
+}
+
+void consider(Launch launch, const Demand& block, int registers, const Device& device,
+              std::optional<Launch>& best) {
+  const int slots = launch.is_final ? 0 : std::max(launch.weight_slots, launch.bias_slots);
+  launch.estimate = estimate(
+      {block, launch.grid, registers, launch.task.bytes(), launch.task.finish_terms(slots)},
+      device);
+  if (launch.estimate.cycles < (best ? best->estimate.cycles : kNever)) best = std::move(launch);
 }
 
 std::vector<int> tile_choices(int needed, int most) {

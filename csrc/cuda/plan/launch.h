@@ -15,12 +15,6 @@ namespace dwconv3d::cuda {
 // Bounds a grid, and every count that a kernel keeps in an int, with room for one more step.
 constexpr int64_t kMaxIndex = std::numeric_limits<int32_t>::max() / 2;
 
-// Tensor cores truncate each product against the running sum, so their chains end sooner. With the
-// emulator's poor rounding, equal terms over this many planes lose about 1.7e-5 at worst.
-constexpr int kMaxTensorPlanes = 24;
-
-constexpr double kNever = std::numeric_limits<double>::infinity();
-
 // What a launch is asked to do.
 struct Task {
   Correlation map;
@@ -30,13 +24,15 @@ struct Task {
   bool bias_sums = false;  // a family may leave them to another launch
   int max_slots = 1;
   int alignment = 16;  // that all the activations' addresses share
+
+  // Of its tensors, but for the source elements that a stride skips.
+  double bytes() const;
+  // That the finishing kernel adds up, for this many slots.
+  double finish_terms(int slots) const;
 };
 
-// The planner's arithmetic on a launch. None of it is measured.
-struct Estimate {
-  double cycles = 0;
-  double useful_share = 1;  // of the FMAs issued
-};
+// The least pitch of `size` bytes or more that lies `skew` further round the banks.
+constexpr int skewed(int size, int skew) { return size + floor_mod(skew - size, kLineBytes); }
 
 struct Family;
 
@@ -49,8 +45,9 @@ struct Launch {
   int weight_slots = 0;
   int bias_slots = 0;
   bool is_final = false;  // its single slot is dw or db itself
-  bool on_tensor_cores = false;
   Estimate estimate{};
+
+  bool on_tensor_cores() const;
 
   template <typename Params>
   const Params& as() const {
@@ -62,6 +59,8 @@ struct Search {
   const Device& device;
   bool tensor_cores = false;
   bool is_thorough = false;  // Or it leaves out what has little hope of being the best.
+  // The family has offered a fused launch, which its fused instances cannot beat on dw alone.
+  bool has_fused = false;
 };
 
 struct Family {
@@ -72,7 +71,10 @@ struct Family {
   void (*plan)(const Task& task, const Search& search, std::vector<Launch>& found);
   void (*describe)(const Launch& launch, LaunchDescription& out);
   void (*run)(const Launch& launch, const Call& call);
+  bool is_on_tensor_cores = false;
 };
+
+inline bool Launch::on_tensor_cores() const { return family->is_on_tensor_cores; }
 
 // Without the outer taps that only ever meet padding.
 Task cropped(Task task);
@@ -88,7 +90,9 @@ void with_narrow_type(const Launch& launch, Body body) {
 // For `ranks` terms of each of a filter's `values`.
 Reduction plan_reduction(int filters, int ranks, int values, int threads);
 
-void keep_cheaper(std::optional<Launch>& best, const std::optional<Launch>& other);
+// Gives the launch its estimate, and keeps it if it beats the best so far.
+void consider(Launch launch, const Demand& block, int registers, const Device& device,
+              std::optional<Launch>& best);
 
 // Worker counts worth trying along an axis that needs `needed` of them, in tiles of up to `most`.
 std::vector<int> tile_choices(int needed, int most);

@@ -2,74 +2,125 @@
 
 #include <algorithm>
 #include <cmath>
-#include <initializer_list>
+#include <cstdlib>
 
-#include "cuda/finish/params.h"
+#include "cuda/plan/coefficients.h"
 
 namespace dwconv3d::cuda {
 namespace {
 
 constexpr int kSchedulers = 4;
-constexpr double kMmaProducts = 16 * 8 * 16;
 
-// Units work at the same time, but never perfectly so: an 8-norm.
-double overlapped(std::initializer_list<double> times) {
-  double sum = 0;
-  for (const double time : times) {
-    const double fourth = time * time * time * time;
-    sum += fourth * fourth;
-  }
-  return std::sqrt(std::sqrt(std::sqrt(sum)));
+// A launch as its busiest SM sees it.
+struct Load : Demand {
+  double blocks;
+  double waves;
+  double turns;        // warps that its busiest scheduler runs in all
+  double first_turns;  // and in the first wave
+  double fma_cycles;   // of a warp's instruction
+  double mma_cycles;
+  double dram_cycles;
+  double repeated_sectors;
+  double finish_terms;
+};
+
+struct Definition {
+  Term term;
+  double (*count)(const Load&);
+};
+
+using enum Resource;
+// clang-format off
+#define COUNT(expression) []([[maybe_unused]] const Load& l) -> double { return expression; }
+constexpr std::array<Definition, kTermCount> kDefinitions{{
+    {{kSerial, "launch"}, COUNT(1)},
+    {{kSerial, "setup"}, COUNT(l.setup)},
+    {{kSerial, "setup_turns"}, COUNT(l.setup * l.first_turns)},
+    {{kSerial, "finish"}, COUNT(l.finish_terms > 0)},
+    {{kSerial, "finish_terms"}, COUNT(l.finish_terms)},
+    // Halos and partly used sectors. A simulation serves them all from L2, but a real one can miss.
+    {{kSerial, "repeated_sectors"}, COUNT(l.repeated_sectors)},
+    {{kIssue, "fmas"}, COUNT(l.fmas * l.turns * l.fma_cycles)},
+    {{kIssue, "fused_fmas"}, COUNT(l.fused_fmas * l.turns)},
+    {{kIssue, "mmas"}, COUNT(l.mmas * l.turns * l.mma_cycles)},
+    {{kIssue, "accesses"}, COUNT(l.accesses * l.turns)},
+    {{kIssue, "moves"}, COUNT(l.moves * l.turns)},
+    {{kIssue, "copies"}, COUNT(l.copies * l.turns)},
+    {{kIssue, "branches"}, COUNT(l.branches * l.turns)},
+    {{kIssue, "barriers"}, COUNT(l.barriers * l.turns)},
+    {{kChain, "setup"}, COUNT(l.setup * (l.waves - 1))},
+    {{kChain, "mmas"}, COUNT(l.mmas * l.waves)},
+    {{kChain, "moves"}, COUNT(l.moves * l.waves)},
+    {{kChain, "branches"}, COUNT(l.branches * l.waves)},
+    {{kChain, "barriers"}, COUNT(l.barriers * l.waves)},
+    {{kChain, "waits"}, COUNT(l.waits * l.waves)},
+    {{kChain, "wavefronts"}, COUNT(l.wavefronts * l.waves)},
+    {{kChain, "fmas"}, COUNT(l.fmas * l.turns)},
+    {{kShared, "wavefronts"}, COUNT(l.wavefronts * l.blocks)},
+    {{kDram, "cycles"}, COUNT(l.dram_cycles)},
+    {{kLatency, "waits"}, COUNT(l.overlapped_waits * l.waves)},
+}};
+#undef COUNT
+// clang-format on
+
+const Coefficients& coefficients_for(const Device& device) {
+  return *std::ranges::min_element(kCoefficients, {}, [&](const Coefficients& table) {
+    return std::abs(table.capability - device.capability);
+  });
+}
+
+Load load_of(const Work& work, int resident, const Device& device) {
+  const auto blocks = static_cast<double>(ceil_div<int64_t>(work.grid.blocks, device.sms));
+  const double waves = std::ceil(blocks / resident), warps = 1.0 * work.grid.threads / kWarp;
+  const auto turns = [&](double together) { return std::ceil(together * warps / kSchedulers); };
+  const Rates rates = rates_of(device.capability);
+  const double sectors = work.block.sectors * static_cast<double>(work.grid.blocks);
+  return {work.block,
+          blocks,
+          waves,
+          (waves - 1) * turns(resident) + turns(blocks - (waves - 1) * resident),
+          turns(std::min<double>(blocks, resident)),
+          1.0 * kWarp * kSchedulers / rates.fma,
+          16.0 * 8 * 16 * kSchedulers / std::max(rates.mma, 1),
+          work.bytes / device.bytes_per_cycle,
+          std::max(0.0, sectors - work.bytes / kSectorBytes) / device.sms,
+          work.finish_terms / device.sms};
 }
 
 }  // namespace
 
-double launch_cycles(const Demand& block, int64_t blocks, int resident, const Device& device) {
-  // The busiest SM has full waves of blocks, and a last one. Sums over them:
-  const auto per_sm = ceil_div<int64_t>(blocks, device.sms);
-  const auto waves = static_cast<double>(ceil_div<int64_t>(per_sm, resident));
-  const auto count = static_cast<double>(per_sm);
-  const auto turns = [&](double together) {
-    const double even = together * block.warps / kSchedulers;
-    return even + (std::ceil(even) - even) * kModel.imbalance;
-  };
-  const auto exposed = [&](double together) {
-    return kModel.exposed_stalls + (1 - kModel.exposed_stalls) / std::max(1.0, turns(together));
-  };
-  const double last = count - (waves - 1) * resident;
-  const double all_turns = (waves - 1) * turns(resident) + turns(last);
-  const double all_exposed = (waves - 1) * exposed(resident) + exposed(last);
+constexpr std::array<Term, kTermCount> kTerms = [] {
+  std::array<Term, kTermCount> terms{};
+  std::ranges::transform(kDefinitions, terms.begin(), &Definition::term);
+  return terms;
+}();
 
-  // Nothing overlaps the start of the first wave. Later blocks start while others work.
-  const double latency =
-      block.serial_instructions * kModel.serial_cycles + block.waits * kModel.memory_latency;
-  const double first_turns = turns(std::min<double>(count, resident));
-  const double start = latency + first_turns * block.serial_instructions * kModel.issue_cycles;
-  const double restart = (latency + kModel.block_turnover) *
-                         (kModel.exposed_restart + (1 - kModel.exposed_restart) / resident);
-
-  // Other instructions issue while narrow FMA pipes work. The coefficients hold the time of an
-  // H100's tensor cores, so slower ones add the difference.
-  const auto mma_cycles = [](const Rates& rates) { return kMmaProducts * kSchedulers / rates.mma; };
-  double loop = std::max(block.instructions * kModel.issue_cycles,
-                         block.fmas * kWarp * kSchedulers / device.rates.fma);
-  if (block.mmas > 0) loop += block.mmas * (mma_cycles(device.rates) - mma_cycles(rates_of(90)));
-  const double issue = all_turns * loop +
-                       (all_turns - first_turns) * block.serial_instructions * kModel.issue_cycles;
-  const double wavefronts = count * block.wavefronts * kModel.wavefront_cycles;
-  const double work = issue + all_exposed * block.stalls + wavefronts * kModel.exposed_wavefronts +
-                      (waves - 1) * restart;
-  return kModel.launch_gap + start +
-         overlapped({work, wavefronts,
-                     waves * block.overlapped_waits * kModel.memory_latency + (waves - 1) * restart,
-                     count * block.sectors * kModel.sector_cycles,
-                     static_cast<double>(blocks) * block.bytes / device.bytes_per_cycle *
-                         kModel.dram_cycles});
+void Demand::add(const Demand& step, double times) {
+  for (const auto count :
+       {&Demand::setup, &Demand::fmas, &Demand::fused_fmas, &Demand::mmas, &Demand::accesses,
+        &Demand::moves, &Demand::copies, &Demand::branches, &Demand::barriers, &Demand::waits,
+        &Demand::overlapped_waits, &Demand::wavefronts, &Demand::sectors}) {
+    this->*count += step.*count * times;
+  }
 }
 
-double finish_cycles(const Correlation& map, int slots, const Device& device) {
-  const double terms = 1.0 * map.filters * map.order.per_filter * round_up(slots, kFinishBatch);
-  return kModel.launch_gap + kModel.finish + kModel.finish_term * terms / device.sms;
+Estimate estimate(const Work& work, const Device& device) {
+  const int resident = device.resident_blocks(work.grid, work.registers);
+  if (resident == 0) return {};
+  const Load load = load_of(work, resident, device);
+  const Coefficients& table = coefficients_for(device);
+  Estimate estimate;
+  std::array<double, kResourceNames.size()> cycles{};
+#pragma GCC unroll 64
+  for (int i = 0; i < kTermCount; ++i) {
+    estimate.counts[i] = kDefinitions[i].count(load);
+    cycles[static_cast<int>(kDefinitions[i].term.resource)] += estimate.counts[i] * table.values[i];
+  }
+  // Resources overlap, but never perfectly: a 4-norm. benchmarks/refit.py has the same formula.
+  double sum = 0;
+  for (size_t i = 1; i < cycles.size(); ++i) sum += cycles[i] * cycles[i] * cycles[i] * cycles[i];
+  estimate.cycles = cycles[0] + std::sqrt(std::sqrt(sum));
+  return estimate;
 }
 
 }  // namespace dwconv3d::cuda

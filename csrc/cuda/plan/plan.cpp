@@ -13,48 +13,31 @@ namespace {
 // Launches that together give some of the results asked for.
 using Option = std::vector<Launch>;
 
-// Tensor cores must promise this share of the FMA kernels' time or less, and not by luck: tiles
-// that are mostly empty cannot win on arithmetic.
-constexpr double kClearGain = 0.75;
-constexpr double kLeastTensorUse = 0.35;
-
-// The general kernel takes long to plan, and has no hope against a launch this near its floor.
-constexpr double kNearFloor = 3;
-constexpr double kLeastGain = 12000;  // cycles
-
-bool is_near_floor(const Launch& launch, const Device& device) {
-  const Correlation& map = launch.task.map;
-  const double bytes = static_cast<double>(map.batch * (map.source.sample + map.result.sample)) *
-                       element_bytes(map.dtype);
-  const double floor =
-      std::max(bytes / device.bytes_per_cycle, nominal_fmas(map) / (device.rates.fma * device.sms));
-  return launch.estimate.cycles < kModel.launch_gap + kLeastGain + kNearFloor * floor;
-}
-
-std::pair<int, double> rank(const Option& option) {
-  std::pair<int, double> rank{0, 0};
-  for (const Launch& launch : option) {
-    const bool tensor = launch.on_tensor_cores;
-    if (tensor && launch.estimate.useful_share < kLeastTensorUse) rank.first += 1;
-    rank.second += launch.estimate.cycles / (tensor ? kClearGain : 1);
-  }
-  return rank;
+double cycles_of(const Option& option) {
+  double cycles = 0;
+  for (const Launch& launch : option) cycles += launch.estimate.cycles;
+  return cycles;
 }
 
 void sort_options(std::vector<Option>& options) {
-  std::stable_sort(options.begin(), options.end(),
-                   [](const Option& a, const Option& b) { return rank(a) < rank(b); });
+  std::ranges::stable_sort(options, {}, cycles_of);
 }
 
-// With few taps, a fused launch that keeps its workers busy beats two launches. Where dx is much
-// larger than dy, it spends many products on padding that dw alone would not.
-bool is_safe_bet(const Option& fused) {
-  const Correlation& map = fused.front().task.map;
-  const auto is_even = [](const AxisMap& axis) {
-    return axis.pad < axis.span() - 1 || axis.taps <= 2;
-  };
-  return fused.size() == 1 && tap_count(map) <= 27 && std::ranges::all_of(map.axes, is_even) &&
-         fused.front().estimate.useful_share >= 0.6;
+// A quick search stops at a launch that leaves the rest no hope. Any takes a few microseconds.
+constexpr double kLeastCycles = 16000;
+
+// Each of two launches moves a source and a result, and rarely in under 1.3 times their floor.
+bool beats_unfused(const Launch& launch, const Device& device) {
+  const double bytes = 2 * Task{.map = launch.task.map, .result = true}.bytes();
+  return launch.estimate.cycles < kLeastCycles + 1.3 * bytes / device.bytes_per_cycle;
+}
+
+bool beats_general(const Launch& launch, const Device& device) {
+  const Task& task = launch.task;
+  const double fmas = nominal_fmas(task.map) * (task.result + task.weight_sums);
+  const double floor = std::max(task.bytes() / device.bytes_per_cycle,
+                                fmas / (rates_of(device.capability).fma * device.sms));
+  return launch.estimate.cycles < kLeastCycles + 3 * floor;
 }
 
 Option joined(Option first, const Option& second) {
@@ -81,37 +64,33 @@ class Planner {
  public:
   Planner(const PlanRequest& request, bool thorough)
       : request_(request),
-        search_{request.device, request.tensor_cores, thorough},
+        search_{request.device, request.tensor_cores && request.device.has_tensor_cores(),
+                thorough},
         mask_(request.gradients.value_or(GradientMask{true, false, false})),
         max_slots_(max_slots(request.problem, mask_)) {}
 
   std::vector<Option> options() const {
     const bool forward = !request_.gradients;
     std::vector<Option> results{{}}, sums{{}}, options;
-    if (mask_.input && (mask_.weight || mask_.bias)) {
+    if (mask_.input && (mask_.weight || mask_.bias))
       options = options_for(task(false, true, mask_.weight, mask_.bias));
-      if (!search_.is_thorough && !options.empty() && is_safe_bet(options.front())) return options;
-    }
-    if (mask_.input) results = options_for(task(forward, true, false));
+    const bool is_quick = !search_.is_thorough && !options.empty();
+    if (is_quick && options[0].size() == 1 && beats_unfused(options[0][0], request_.device))
+      return options;
     if (mask_.weight) {
-      // The partner on the fine side first, so that the general kernel knows what it has to beat.
-      const bool transposed = request_.problem.transposed;
-      sums = options_for(task(transposed, false, true));
-      const bool is_settled = !sums.empty() && is_near_floor(sums[0][0], request_.device);
-      for (Option& option : options_for(task(!transposed, false, true), is_settled)) {
-        sums.push_back(std::move(option));
-      }
-      sort_options(sums);
+      sums = weight_options(is_quick ? options : std::vector<Option>{});
+      if (sums.empty()) return options;
     } else if (mask_.bias) {
       sums = {{bias_launch()}};
     }
+    if (mask_.input) results = options_for(task(forward, true, false));
 
     // Each half's alternatives go with the other half's best. Tensor cores also go together.
     for (const Option& option : results) options.push_back(joined(option, sums.front()));
     for (size_t i = 1; i < sums.size(); ++i) options.push_back(joined(results.front(), sums[i]));
     const auto first_on_tensor_cores = [](const std::vector<Option>& list) {
       return std::find_if(list.begin(), list.end(), [](const Option& option) {
-        return !option.empty() && option.front().on_tensor_cores;
+        return !option.empty() && option.front().on_tensor_cores();
       });
     };
     const auto result = first_on_tensor_cores(results), sum = first_on_tensor_cores(sums);
@@ -150,6 +129,19 @@ class Planner {
             .alignment = request_.alignment};
   }
 
+  // Without what has no hope against the `fused` options. The partner on the fine side goes first,
+  // so that the general kernel knows what it has to beat.
+  std::vector<Option> weight_options(const std::vector<Option>& fused) const {
+    const bool transposed = request_.problem.transposed;
+    bool is_settled = !fused.empty();
+    std::vector<Option> sums = options_for(task(transposed, false, true), is_settled, fused);
+    is_settled |= !sums.empty() && beats_general(sums[0][0], request_.device);
+    std::ranges::move(options_for(task(!transposed, false, true), is_settled, fused),
+                      std::back_inserter(sums));
+    sort_options(sums);
+    return sums;
+  }
+
   // The pointwise kernel adds up its source, and the general one its partner.
   Launch bias_launch() const {
     std::vector<Launch> found;
@@ -158,24 +150,31 @@ class Planner {
                          : found.front();
   }
 
-  std::vector<Launch> launches_for(const Task& task, bool is_settled) const {
+  std::vector<Launch> launches_for(const Task& task, bool is_settled,
+                                   const std::vector<Option>& fused) const {
     std::vector<Launch> found;
     kPointwise.plan(task, search_, found);
     // The others make db only together with dw.
     if (found.empty() && (task.weight_sums || !task.bias_sums)) {
-      for (const Family* family : kTunedFamilies) family->plan(task, search_, found);
+      for (const Family* family : kTunedFamilies) {
+        Search search = search_;
+        search.has_fused = std::ranges::any_of(
+            fused, [&](const Option& each) { return each[0].family == family; });
+        if (!family->is_on_tensor_cores || search.tensor_cores) family->plan(task, search, found);
+      }
     }
 
     // The general kernel sums over the coarse side, which no tap misses for its stride.
     const bool coarse_partner = task.from_input != request_.problem.transposed;
-    for (const Launch& launch : found) is_settled |= is_near_floor(launch, request_.device);
+    for (const Launch& launch : found) is_settled |= beats_general(launch, request_.device);
     if (!is_settled && (task.result || coarse_partner)) kGeneral.plan(task, search_, found);
     return found;
   }
 
-  std::vector<Option> options_for(const Task& task, bool is_settled = false) const {
+  std::vector<Option> options_for(const Task& task, bool is_settled = false,
+                                  const std::vector<Option>& fused = {}) const {
     std::vector<Option> options;
-    for (const Launch& launch : launches_for(task, is_settled)) {
+    for (const Launch& launch : launches_for(task, is_settled, fused)) {
       options.push_back({launch});
       if (task.bias_sums && launch.bias_slots == 0) options.back().push_back(bias_launch());
     }

@@ -1,6 +1,6 @@
-// The flat kernel: 3x3x3 at stride 1 on 7x7 planes in NCDHW, the last stage of most video models.
+// The flat kernel: 3x3x3 at stride 1 on tiny planes in NCDHW, as in a video model's last stage.
 //
-// Rows of 7 leave the march kernel only its narrowest copies. Here a block owns the whole volumes
+// Such rows leave the march kernel only its narrowest copies. Here a block owns the whole volumes
 // of some channels, which are one flat, aligned span in each sample, and walks over samples. A
 // thread owns a whole plane, so it knows at compile time which taps meet padding, and needs no
 // halo.
@@ -11,31 +11,39 @@
 
 namespace dwconv3d::cuda {
 
-using FlatPlane = float[kFlatCells];
+// Cells of a plane that one aligned access takes.
+template <typename T, int kCells>
+constexpr int kFlatVector = kCells % 4 != 0 ? 1 : smaller(kCells, 16 / kBytesOf<T>);
 
-template <typename T>
-DWCONV3D_INLINE float load_cell(int plane, int cell) {
-  return element<T>(shared_load<kBytesOf<T>>(plane + cell * kBytesOf<T>), 0);
+// Calls use(cell, value) for each cell of a plane in shared memory.
+template <typename T, int kCells, typename Use>
+DWCONV3D_INLINE void read_plane(int plane, Use use) {
+  constexpr int kVector = kFlatVector<T, kCells>;
+#pragma unroll
+  for (int first = 0; first < kCells; first += kVector) {
+    const auto bits = shared_load<kVector * kBytesOf<T>>(plane + first * kBytesOf<T>);
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) use(first + i, element<T>(bits, i));
+  }
 }
 
 // Meets one source plane with one plane of taps. Returns the sum of the source plane.
-template <typename T, bool kSums>
-DWCONV3D_INLINE float meet_plane(int source, const float (&weights)[9], const FlatPlane& partner,
-                                 FlatPlane& result, float (&sums)[9]) {
+template <typename T, int kSide, bool kSums>
+DWCONV3D_INLINE float meet_plane(int source, const float (&weights)[9],
+                                 const float (&partner)[kSide * kSide],
+                                 float (&result)[kSide * kSide], float (&sums)[9]) {
   float total = 0;
-#pragma unroll
-  for (int cell = 0; cell < kFlatCells; ++cell) {
-    const float value = load_cell<T>(source, cell);
+  read_plane<T, kSide * kSide>(source, [&](int cell, float value) {
     total += value;
 #pragma unroll
     for (int tap = 0; tap < 9; ++tap) {
-      const int i = cell / kFlatSide + 1 - tap / 3, j = cell % kFlatSide + 1 - tap % 3;
-      if (i < 0 || i >= kFlatSide || j < 0 || j >= kFlatSide) continue;
-      const int at = i * kFlatSide + j;
+      const int i = cell / kSide + 1 - tap / 3, j = cell % kSide + 1 - tap % 3;
+      if (i < 0 || i >= kSide || j < 0 || j >= kSide) continue;
+      const int at = i * kSide + j;
       result[at] = multiply_add(weights[tap], value, result[at]);
       if (kSums) sums[tap] = multiply_add(partner[at], value, sums[tap]);
     }
-  }
+  });
   return total;
 }
 
@@ -59,14 +67,15 @@ DWCONV3D_INLINE void share_flat_weights(const FlatParams& p, const void* weight,
   barrier();
 }
 
-template <bool kSums>
-constexpr int kFlatRegisters = flat_registers(kSums);
+template <int kSide, bool kSums>
+constexpr int kFlatRegisters = flat_registers(kSide, kSums);
 
 // With kSums, the source is dy.
-template <typename T, bool kSums>
-DWCONV3D_KERNEL(kFlatRegisters<kSums>)
+template <typename T, int kSide, bool kSums>
+DWCONV3D_KERNEL((kFlatRegisters<kSide, kSums>))
 flat(DWCONV3D_PARAM FlatParams p, DWCONV3D_PARAM Buffers buffers) {
-  constexpr int kPlaneBytes = kFlatCells * kBytesOf<T>;
+  constexpr int kCells = kSide * kSide, kPlaneBytes = kCells * kBytesOf<T>;
+  constexpr int kBatch = flat_batch(kSide), kVector = kFlatVector<T, kCells>;
   const Correlation& map = p.map;
   const int depth = map.axes[0].sources;
   int slot = block_index();
@@ -74,34 +83,41 @@ flat(DWCONV3D_PARAM FlatParams p, DWCONV3D_PARAM Buffers buffers) {
   const int filters = smaller(p.filters, map.filters - first_filter);
   const int span_bytes = filters * depth * kPlaneBytes;
 
-  // A warp takes every other 16-bit plane, so that its threads are an odd number of words apart.
+  // A warp takes every other plane of an odd number of half words, so that its threads are an odd
+  // number of words apart.
   const int thread = thread_index();
   const int plane =
-      kBytesOf<T> == 4 ? thread : thread / 64 * 64 + thread % kWarp * 2 + thread / kWarp % 2;
+      kPlaneBytes % 4 == 0 ? thread : thread / 64 * 64 + thread % kWarp * 2 + thread / kWarp % 2;
   const bool busy = plane < filters * depth;
   const int filter = first_filter + (busy ? plane / depth : 0), z = plane % depth;
 
-  // Shared memory holds the result, then two inputs, each a source and with kSums a partner.
-  // The weights come last.
-  const int input_bytes = (kSums ? 2 : 1) * p.stage_bytes;
+  // Shared memory holds the result, then two inputs, each a source and with kSums a partner. Each
+  // of those has a batch of samples. The weights come last.
+  const int stage_bytes = kBatch * p.span_bytes, input_bytes = (kSums ? 2 : 1) * stage_bytes;
+  const int64_t step = int64_t{kBatch} * p.slots;
   const auto for_chunks = [&](int64_t sample, auto body) {
     const int64_t first =
         (sample * map.source.sample + first_filter * map.source.channel) * kBytesOf<T>;
 #pragma unroll 2
-    for (int at = thread * 16; at < span_bytes; at += thread_count() * 16) body(first + at, at);
+    for (int at = thread * 16; at < span_bytes; at += thread_count() * 16) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        body(first + i * map.source.sample * kBytesOf<T> + at, i * p.span_bytes + at,
+             i == 0 || sample + i < map.batch);
+      }
+    }
   };
   const auto fetch = [&](int64_t sample, int input) {
-    for_chunks(sample, [&](int64_t global, int at) {
-      copy_async<16>(input + at, static_cast<const char*>(buffers.source) + global, true);
+    for_chunks(sample, [&](int64_t global, int at, bool exists) {
+      copy_async<16>(input + at, element_at<char>(buffers.source, global), exists);
       if constexpr (kSums) {
-        copy_async<16>(input + p.stage_bytes + at,
-                       static_cast<const char*>(buffers.partner) + global, true);
+        copy_async<16>(input + stage_bytes + at, element_at<char>(buffers.partner, global), exists);
       }
     });
     commit_copies();
   };
-  int input = p.stage_bytes;
-  fetch(slot, input);
+  int input = stage_bytes;
+  fetch(int64_t{slot} * kBatch, input);
 
   float weights[3][9], sums[3][9] = {}, bias_sum = 0;
   share_flat_weights<T>(p, buffers.weight, first_filter, filters);
@@ -112,34 +128,42 @@ flat(DWCONV3D_PARAM FlatParams p, DWCONV3D_PARAM Buffers buffers) {
   }
   const float bias = load_parameter<T>(buffers.bias, filter, map.float_parameters);
 
+  const auto convolve = [&](int own, int output) {
+    float result[kCells], partner[kCells] = {};
+#pragma unroll
+    for (float& cell : result) cell = bias;
+    if constexpr (kSums) {
+      read_plane<T, kCells>(own + stage_bytes,
+                            [&](int cell, float value) { partner[cell] = value; });
+    }
+    const auto meet = [&](int kd) {
+      return meet_plane<T, kSide, kSums>(own + (kd - 1) * kPlaneBytes, weights[kd], partner, result,
+                                         sums[kd]);
+    };
+    bias_sum += meet(1);
+    if (z > 0) meet(0);
+    if (z < depth - 1) meet(2);
+#pragma unroll
+    for (int cell = 0; cell < kCells; cell += kVector) {
+      shared_store(output + cell * kBytesOf<T>, to_bits<T, kVector>(&result[cell]));
+    }
+  };
+
 #pragma unroll 1
-  for (int64_t sample = slot; sample < map.batch; sample += p.slots) {
-    const int own = input + plane * kPlaneBytes;
-    input = 2 * p.stage_bytes + input_bytes - input;
+  for (int64_t sample = int64_t{slot} * kBatch; sample < map.batch; sample += step) {
+    const int last_input = input;
+    input = 2 * stage_bytes + input_bytes - input;
     wait_for_copies<0>();
     barrier();
-    if (sample + p.slots < map.batch) fetch(sample + p.slots, input);
-
-    if (busy) {
-      FlatPlane result, partner;
+    if (sample + step < map.batch) fetch(sample + step, input);
 #pragma unroll
-      for (int cell = 0; cell < kFlatCells; ++cell) {
-        result[cell] = bias;
-        partner[cell] = kSums ? load_cell<T>(own + p.stage_bytes, cell) : 0;
-      }
-      bias_sum += meet_plane<T, kSums>(own, weights[1], partner, result, sums[1]);
-      if (z > 0) meet_plane<T, kSums>(own - kPlaneBytes, weights[0], partner, result, sums[0]);
-      if (z < depth - 1) {
-        meet_plane<T, kSums>(own + kPlaneBytes, weights[2], partner, result, sums[2]);
-      }
-#pragma unroll
-      for (int cell = 0; cell < kFlatCells; ++cell) {
-        shared_store(plane * kPlaneBytes + cell * kBytesOf<T>, to_bits<T, 1>(&result[cell]));
-      }
+    for (int i = 0; i < kBatch; ++i) {
+      const int own = i * p.span_bytes + plane * kPlaneBytes;
+      if (busy && (i == 0 || sample + i < map.batch)) convolve(last_input + own, own);
     }
     barrier();
-    for_chunks(sample, [&](int64_t global, int at) {
-      copy_out<16>(static_cast<char*>(buffers.result) + global, at, true);
+    for_chunks(sample, [&](int64_t global, int at, bool exists) {
+      copy_out<16>(element_at<char>(buffers.result, global), at, exists);
     });
   }
 

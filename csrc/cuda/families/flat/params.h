@@ -5,21 +5,25 @@
 
 namespace dwconv3d::cuda {
 
-constexpr int kFlatSide = 7;
-constexpr int kFlatCells = kFlatSide * kFlatSide;
-constexpr int flat_registers(bool sums) { return sums ? 255 : 128; }
+constexpr int kFlatSides[] = {2, 4, 7};  // of each instance's planes
+constexpr int kFlatSideCount = sizeof(kFlatSides) / sizeof(int);
+constexpr int flat_registers(int side, bool sums) {
+  return side > 4 ? (sums ? 255 : 128) : sums ? 128 : 80;
+}
+// Samples between two barriers.
+constexpr int flat_batch(int side) { return side > 2 ? 1 : 4; }
 
-// A block takes the samples slot, slot + slots, ...
+// A block takes the batches slot, slot + slots, ...
 struct FlatParams {
   Correlation map;
   int filters;  // in a block
   int slots;
-  int stage_bytes;
-  int weights;  // their offset in shared memory
+  int span_bytes;  // of the block's filters in one sample
+  int weights;     // their offset in shared memory
   Reduction reduction;
 };
 
 template <typename T>
-void launch_flat(const FlatParams& params, const Call& call);
+void launch_flat(int instance, const FlatParams& params, const Call& call);
 
 }  // namespace dwconv3d::cuda

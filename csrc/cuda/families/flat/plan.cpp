@@ -11,52 +11,53 @@ namespace {
 
 // Every span must start and end on 16 bytes, which takes a multiple of this many filters.
 int filter_unit(const Correlation& map) {
-  return 16 / std::gcd(16, map.axes[0].sources * element_bytes(map.dtype));
+  return 16 / std::gcd(16, static_cast<int>(map.source.channel) * element_bytes(map.dtype));
 }
 
-std::optional<Launch> evaluate(const Task& task, const Device& device, int filters, int samples) {
+void try_block(const Task& task, const Device& device, int filters, int rounds,
+               std::optional<Launch>& best) {
   const Correlation& map = task.map;
   const int planes = filters * map.axes[0].sources, inputs = task.weight_sums ? 2 : 1;
-  const auto slots = ceil_div<int64_t>(map.batch, samples);
+  const int side = map.axes[2].sources, batch = flat_batch(side);
+  const auto slots = ceil_div<int64_t>(map.batch, int64_t{rounds} * batch);
   const int64_t blocks = slots * ceil_div(map.filters, filters);
-  if (blocks > kMaxIndex || (task.weight_sums && slots > task.max_slots)) return std::nullopt;
-  const int stage_bytes = planes * kFlatCells * element_bytes(map.dtype);
-  FlatParams p{map, filters, static_cast<int>(slots), stage_bytes, (1 + 2 * inputs) * stage_bytes};
+  if (blocks > kMaxIndex || (task.weight_sums && slots > task.max_slots)) return;
+  const int stage_bytes = batch * planes * side * side * element_bytes(map.dtype);
+  FlatParams p{map, filters, static_cast<int>(slots), stage_bytes / batch,
+               (1 + 2 * inputs) * stage_bytes};
   Grid grid{blocks, round_up(planes, 2 * kWarp), p.weights + filters * 27 * 4};
   if (task.weight_sums) {
     p.reduction = plan_reduction(filters, map.axes[0].sources, 28, grid.threads);
     p.reduction.is_final = slots == 1;
     grid.shared_bytes = std::max(grid.shared_bytes, p.reduction.scratch_bytes);
   }
-  const int resident = device.resident_blocks(grid, flat_registers(task.weight_sums));
-  if (resident == 0) return std::nullopt;
 
-  const int accesses = (3 + inputs) * kFlatCells;  // of shared memory, by a thread for a sample
-  constexpr int kFmas = 3 * (3 * kFlatSide - 2) * (3 * kFlatSide - 2);
-  Demand demand;
-  demand.warps = grid.threads / kWarp;
-  demand.instructions = samples * (inputs * (kFmas * kModel.flat_instructions + 80) + 2 * accesses);
-  demand.fmas = samples * inputs * kFmas;
-  demand.serial_instructions = 300 * inputs;
-  demand.wavefronts = samples * (demand.warps * accesses + (inputs + 1) * p.stage_bytes / 128.0);
-  demand.bytes = 1.0 * samples * (inputs + 1) * p.stage_bytes;
-  demand.stalls = samples * inputs * kFmas * kModel.flat_stalls;
-  demand.waits = 1;
-  demand.overlapped_waits = samples - 1;
-
-  const double all_planes = static_cast<double>(map.batch) * map.filters * map.axes[0].sources;
-  Estimate estimate{
-      .cycles = launch_cycles(demand, blocks, resident, device),
-      .useful_share = all_planes / (static_cast<double>(blocks) * samples * grid.threads)};
-  if (task.weight_sums && slots > 1) estimate.cycles += finish_cycles(map, p.slots, device);
-  return Launch{.family = &kFlat,
-                .task = task,
-                .params = p,
-                .grid = grid,
-                .weight_slots = task.weight_sums ? p.slots : 0,
-                .bias_slots = task.bias_sums ? p.slots : 0,
-                .is_final = p.reduction.is_final,
-                .estimate = estimate};
+  constexpr int kSetupInstructions = 300;
+  const double fmas = 3.0 * batch * (3 * side - 2) * (3 * side - 2);
+  const double cells = (3.0 + inputs) * batch * side * side, bytes = (inputs + 1.0) * stage_bytes;
+  const double accesses = side % 2 == 0 ? cells / 4 : cells;
+  Demand block{.setup = 1.0 * kSetupInstructions * inputs, .waits = 1};
+  block.add({.fmas = inputs * fmas,
+             .fused_fmas = task.weight_sums * 2 * fmas,
+             .accesses = accesses,
+             .moves = cells * (element_bytes(map.dtype) == 2),
+             .copies = std::max(bytes / 16 / grid.threads, (inputs + 1.0) * batch),
+             .branches = 2 * batch + bytes / 32 / grid.threads,
+             .barriers = 2,
+             .overlapped_waits = 1,
+             .wavefronts =
+                 (side % 2 == 0 ? cells / 2 : cells) * grid.threads / kWarp + bytes / kLineBytes,
+             .sectors = bytes / kSectorBytes},
+            rounds);
+  consider({.family = &kFlat,
+            .task = task,
+            .params = p,
+            .instance = static_cast<int>(std::ranges::find(kFlatSides, side) - kFlatSides),
+            .grid = grid,
+            .weight_slots = task.weight_sums ? p.slots : 0,
+            .bias_slots = task.bias_sums ? p.slots : 0,
+            .is_final = p.reduction.is_final},
+           block, flat_registers(side, task.weight_sums), device, best);
 }
 
 const char* refusal(const Task& task) {
@@ -66,8 +67,9 @@ const char* refusal(const Task& task) {
            a.sources == a.results;
   });
   if (!plain_k3 || map.order.per_filter != 27 || map.source.share * map.result.share > 1 ||
-      map.axes[1].sources != kFlatSide || map.axes[2].sources != kFlatSide || map.channels_last) {
-    return "it is for plain 3x3x3 on 7x7 planes in NCDHW";
+      map.axes[1].sources != map.axes[2].sources || map.channels_last ||
+      std::ranges::count(kFlatSides, map.axes[2].sources) == 0) {
+    return "it is for plain 3x3x3 on planes of 2x2, 4x4 or 7x7 in NCDHW";
   }
   if (map.dtype == DType::kFloat64) return "it has no float64 kernels";
   if (!task.result) return "it makes dw only together with dx";
@@ -86,9 +88,11 @@ std::optional<Launch> best_launch(const Task& task, const Device& device) {
   std::optional<Launch> best;
   for (int threads = 2 * kWarp; threads <= kMaxThreads; threads += 2 * kWarp) {
     const int filters = std::min(map.filters, threads / depth / unit * unit);
-    const int64_t most = filters > 0 ? std::min<int64_t>(map.batch, kMaxChain / kFlatCells) : 0;
-    for (int samples = 1; samples <= most; ++samples) {
-      keep_cheaper(best, evaluate(task, device, filters, samples));
+    const int side = map.axes[2].sources, batch = flat_batch(side);
+    const auto needed = static_cast<int>(std::min(ceil_div<int64_t>(map.batch, batch), kMaxIndex));
+    for (const int rounds :
+         tile_choices(needed, filters > 0 ? kMaxChain / batch / side / side : 0)) {
+      try_block(task, device, filters, rounds, best);
     }
   }
   return best;
@@ -104,7 +108,9 @@ void describe(const Launch& launch, LaunchDescription& out) {
 }
 
 void run(const Launch& launch, const Call& call) {
-  with_narrow_type(launch, [&]<typename T>(T) { launch_flat<T>(launch.as<FlatParams>(), call); });
+  with_narrow_type(launch, [&]<typename T>(T) {
+    launch_flat<T>(launch.instance, launch.as<FlatParams>(), call);
+  });
 }
 
 }  // namespace

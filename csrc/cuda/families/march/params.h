@@ -125,12 +125,10 @@ struct MarchParams {
   BiasSum bias;
   Reduction reduction;
   bool unrolled_copies;  // the spec's chunks and steps serve
-  int band_shift;        // tensor cores: the window's column that meets tap 0 of result 0
 
-  // Shared memory starts with a ring of lookahead + 1 input stages. Each holds `zero_bytes` that
-  // start as zeros, a source tile and a partner tile. Two result stages follow.
+  // Shared memory starts with a ring of lookahead + 1 input stages. Each holds a row of zeros,
+  // a source tile and a partner tile. Two result stages follow.
   int lookahead;
-  int zero_bytes;
   int input_bytes;
   int results;
   int partner_offset;  // of the partner's stage within an input stage

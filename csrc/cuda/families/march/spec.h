@@ -1,54 +1,14 @@
 // What an instance of the march kernel fixes at compile time, and what follows from that.
 #pragma once
 
-#include "cuda/common/params.h"
+#include "cuda/common/stencil_axis.h"
 
 namespace dwconv3d::cuda {
-
-// Cells that tensor cores keep for a row of taps: 8 zeros, then the taps padded to 16.
-constexpr int kBandCells = 24;
-// Results in a row of one product.
-constexpr int kStripColumns = 8;
 
 // A tick has a bit for each depth tap, below its other flags.
 constexpr int kMaxDepthTaps = 8;
 constexpr int kMaxLookahead = 3;
 constexpr int kMaxSteps = 8;
-
-// One axis of a plane as a worker (a thread, or a warp on tensor cores) sees it. The worker has
-// `tile` results and owns the source elements from 0 to own(); its window adds a halo to those.
-struct PlaneAxis {
-  int taps;
-  int stride;
-  int input_dilation;
-  int tile;
-
-  // The padding at which owned elements and results start together. Any other shifts a whole tile.
-  constexpr int lead() const { return input_dilation > 1 ? taps / 2 : (taps - 1) / 2; }
-  constexpr int own() const { return tile * stride / input_dilation; }
-  constexpr int first() const { return ceil_div(-lead(), input_dilation); }
-  constexpr int last() const { return element(window() - 1); }
-
-  // A window leaves out the elements that a stride beyond the kernel skips.
-  constexpr bool has_gaps() const { return stride > taps; }
-  constexpr int window() const { return cell(tile - 1, taps - 1) + 1; }
-  constexpr int element(int cell) const {
-    return first() + (has_gaps() ? cell / taps * stride + cell % taps : cell);
-  }
-
-  // Whether `tap` of result i meets a cell of the window, and which.
-  constexpr bool meets(int i, int tap) const {
-    return floor_mod(i * stride + tap - lead(), input_dilation) == 0;
-  }
-  constexpr int cell(int i, int tap) const {
-    if (has_gaps()) return i * taps + tap;
-    return floor_div(i * stride + tap - lead(), input_dilation) - first();
-  }
-  // Whether any tap of result i does; not so with an input dilation beyond the kernel.
-  constexpr bool reached(int i) const {
-    return floor_mod(lead() - i * stride, input_dilation) < taps;
-  }
-};
 
 // The narrowest aligned access that has column `first` and the rest of its vector, as far as `end`.
 // Columns count from the start of a vector.
@@ -64,21 +24,13 @@ constexpr Access vector_access(int first, int end, int vector) {
   return {first - floor_mod(first, count), count};
 }
 
-enum class Outputs : uint8_t { kResult, kSums, kBoth };
-
-enum class Engine : uint8_t {
-  kRegisters,  // FMAs, with the weights in registers
-  kShared,     // FMAs, with the weights in shared memory
-  kTensor,     // tensor cores; any width of up to w.taps
-};
-
 struct Spec {
   Outputs outputs;
   int depth_taps;  // the most at a time
-  PlaneAxis h;
-  PlaneAxis w;
-  int registers;  // a cap for the compiler, so that the planner knows the occupancy
-  Engine engine = Engine::kRegisters;
+  StencilAxis h;
+  StencilAxis w;
+  int registers;                 // a cap for the compiler, so that the planner knows the occupancy
+  bool streams_weights = false;  // from shared memory, as they would not fit in registers
   // A worker's own columns are one aligned vector, in both tensors. Otherwise it goes by elements,
   // which serves any layout, width and dilation.
   bool vectors = false;
@@ -88,7 +40,7 @@ struct Spec {
   constexpr bool has_result() const { return outputs != Outputs::kSums; }
   constexpr bool has_sums() const { return outputs != Outputs::kResult; }
   // Whether it can make dx with a multiplier.
-  constexpr bool joins_siblings() const { return engine != Engine::kTensor && !vectors; }
+  constexpr bool joins_siblings() const { return !vectors; }
   constexpr int plane_taps() const { return h.taps * w.taps; }
   // Whether windows hold every owned element, so that their sum can serve as the bias gradient.
   constexpr bool sees_own() const {
@@ -101,27 +53,22 @@ struct Spec {
   // Rows of the window that are in registers together. Weights in shared memory have to be read
   // again for each batch of rows.
   constexpr int batch_rows(bool on_sm90 = true) const {
-    if (engine == Engine::kShared && !has_sums()) return h.window();
+    if (streams_weights && !has_sums()) return h.window();
     const int cells = is_tight && !on_sm90 ? 21 : 45;
     return ceil_div(h.window(), ceil_div(h.window() * w.window(), cells));
   }
   // Ticks by which copies may run ahead. A long tick covers the latency of memory by itself.
   constexpr int lookahead() const {
-    if (engine == Engine::kTensor) return kMaxLookahead;
     const int products = depth_taps * plane_taps() * h.tile * w.tile * (has_result() + has_sums()) /
                          (h.input_dilation * w.input_dilation * w.stride);
     return products >= 700 ? 1 : products >= 350 ? 2 : kMaxLookahead;
   }
-  // Chunks of a tile that each thread can copy without a loop. They have 16 bytes, but for those of
-  // a source on tensor cores, which starts in its halo.
-  constexpr int source_chunk() const { return engine == Engine::kTensor ? 8 : 16; }
+  // Chunks of a tile, of 16 bytes, that each thread can copy without a loop.
   constexpr int source_steps(int element_bytes) const {
-    if (engine == Engine::kTensor) return ceil_div(h.window(), 5);
     const int columns = w.has_gaps() ? w.taps : w.own();
     return std::min(ceil_div(h.window() * columns * element_bytes, 14), kMaxSteps);
   }
   constexpr int result_steps(int element_bytes) const {
-    if (engine == Engine::kTensor) return 1;
     return std::min(ceil_div(h.tile * w.tile * element_bytes, 16), kMaxSteps);
   }
   // Floats that a filter's weights take in shared memory: planes padded to vectors, and an odd
@@ -129,14 +76,9 @@ struct Spec {
   constexpr int weight_plane() const { return round_up(plane_taps(), 4); }
   constexpr int weight_pitch() const { return (depth_taps * weight_plane() / 4 | 1) * 4; }
   // Rows of weights that a thread loads at a time.
-  constexpr int weight_batch() const {
-    return engine == Engine::kTensor ? 2 : std::min(ceil_div(depth_taps * h.taps, 7), 4);
-  }
+  constexpr int weight_batch() const { return std::min(ceil_div(depth_taps * h.taps, 7), 4); }
   // Depth taps whose sums a block adds up together, which bounds the scratch.
-  constexpr int reduced_taps() const {
-    if (engine == Engine::kTensor) return depth_taps;
-    return std::clamp(50 / plane_taps(), 1, depth_taps);
-  }
+  constexpr int reduced_taps() const { return std::clamp(50 / plane_taps(), 1, depth_taps); }
   constexpr int reduced_values() const { return reduced_taps() * plane_taps() + 1; }
 };
 

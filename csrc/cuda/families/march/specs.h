@@ -8,11 +8,6 @@ namespace dwconv3d::cuda {
 
 namespace specs {
 
-constexpr PlaneAxis unit(int taps, int tile) { return {taps, 1, 1, tile}; }
-constexpr PlaneAxis strided(int taps, int stride, int tile) { return {taps, stride, 1, tile}; }
-constexpr PlaneAxis upsampled(int taps, int stride, int tile) { return {taps, 1, stride, tile}; }
-
-using enum Engine;
 using enum Outputs;
 
 // Depth stride, dilation, padding, sizes and layout are run-time values throughout. A tick has at
@@ -23,16 +18,6 @@ constexpr Spec kList[] = {
     {.outputs = kResult, .depth_taps = 3, .h = unit(3, 7), .w = unit(3, 2), .registers = 168},
     {.outputs = kResult, .depth_taps = 3, .h = unit(3, 4), .w = unit(3, 2), .registers = 128},
     {.outputs = kResult, .depth_taps = 3, .h = unit(3, 4), .w = unit(3, 4), .registers = 168},
-    {.outputs = kResult, .depth_taps = 3, .h = unit(3, 7), .w = unit(3, 4), .registers = 255,
-     .vectors = true, .half_only = true},
-    {.outputs = kResult, .depth_taps = 3, .h = unit(3, 8), .w = unit(3, 4), .registers = 255,
-     .vectors = true, .half_only = true},
-    {.outputs = kResult, .depth_taps = 3, .h = unit(3, 7), .w = unit(3, 2), .registers = 168,
-     .vectors = true},
-    {.outputs = kResult, .depth_taps = 3, .h = unit(3, 8), .w = unit(3, 4), .registers = 255,
-     .half_only = true},
-    {.outputs = kResult, .depth_taps = 3, .h = unit(3, 7), .w = unit(3, 4), .registers = 255,
-     .half_only = true},
     {.outputs = kBoth, .depth_taps = 3, .h = unit(3, 7), .w = unit(3, 2), .registers = 255},
     {.outputs = kBoth, .depth_taps = 3, .h = unit(3, 4), .w = unit(3, 2), .registers = 168,
      .is_tight = true},
@@ -41,45 +26,37 @@ constexpr Spec kList[] = {
      .vectors = true},
     {.outputs = kBoth, .depth_taps = 3, .h = unit(3, 7), .w = unit(3, 2), .registers = 255,
      .vectors = true},
-    {.outputs = kSums, .depth_taps = 3, .h = unit(3, 8), .w = unit(3, 2), .registers = 168},
-    {.outputs = kResult, .depth_taps = 1, .h = unit(3, 4), .w = unit(3, 4), .registers = 128,
-     .half_only = true},
     {.outputs = kResult, .depth_taps = 1, .h = unit(3, 7), .w = unit(3, 2), .registers = 128},
     {.outputs = kBoth, .depth_taps = 1, .h = unit(3, 4), .w = unit(3, 4), .registers = 168},
     {.outputs = kResult, .depth_taps = 5, .h = unit(3, 4), .w = unit(3, 2), .registers = 168},
-    {.outputs = kResult, .depth_taps = 5, .h = unit(3, 7), .w = unit(3, 2), .registers = 255},
+    {.outputs = kBoth, .depth_taps = 5, .h = unit(3, 4), .w = unit(3, 2), .registers = 255,
+     .half_only = true},
     {.outputs = kSums, .depth_taps = 5, .h = unit(3, 7), .w = unit(3, 2), .registers = 255},
     {.outputs = kResult, .depth_taps = 7, .h = unit(3, 4), .w = unit(3, 2), .registers = 168,
-     .engine = kShared},
-    // 2x2 and 4x4 planes
+     .streams_weights = true},
+    // even planes
+    {.outputs = kResult, .depth_taps = 2, .h = unit(2, 7), .w = unit(2, 2), .registers = 128},
     {.outputs = kBoth, .depth_taps = 2, .h = unit(2, 7), .w = unit(2, 2), .registers = 168},
     {.outputs = kResult, .depth_taps = 4, .h = unit(4, 4), .w = unit(4, 2), .registers = 168,
-     .engine = kShared},
+     .streams_weights = true},
     {.outputs = kSums, .depth_taps = 4, .h = unit(4, 4), .w = unit(4, 2), .registers = 255},
     // 5x5 planes
-    {.outputs = kResult, .depth_taps = 5, .h = unit(5, 7), .w = unit(5, 2), .registers = 255,
-     .engine = kShared, .half_only = true},
-    {.outputs = kResult, .depth_taps = 5, .h = unit(5, 3), .w = unit(5, 4), .registers = 255,
-     .engine = kShared},
     {.outputs = kResult, .depth_taps = 5, .h = unit(5, 4), .w = unit(5, 2), .registers = 168,
-     .engine = kShared},
+     .streams_weights = true},
     {.outputs = kResult, .depth_taps = 5, .h = unit(5, 2), .w = unit(5, 2), .registers = 128,
-     .engine = kShared},
+     .streams_weights = true},
     {.outputs = kResult, .depth_taps = 5, .h = unit(5, 4), .w = unit(5, 4), .registers = 255,
-     .engine = kShared, .vectors = true},
+     .streams_weights = true, .vectors = true},
     {.outputs = kBoth, .depth_taps = 5, .h = unit(5, 2), .w = unit(5, 2), .registers = 255,
-     .engine = kShared},
+     .streams_weights = true},
     {.outputs = kSums, .depth_taps = 5, .h = unit(5, 4), .w = unit(5, 2), .registers = 255},
-    {.outputs = kSums, .depth_taps = 5, .h = unit(5, 4), .w = unit(5, 2), .registers = 255,
-     .vectors = true},
     {.outputs = kResult, .depth_taps = 1, .h = unit(5, 6), .w = unit(5, 2), .registers = 128},
     {.outputs = kBoth, .depth_taps = 1, .h = unit(5, 5), .w = unit(5, 2), .registers = 168},
-    {.outputs = kSums, .depth_taps = 1, .h = unit(5, 6), .w = unit(5, 2), .registers = 128},
     // 7x7 planes; sums take the depth taps a few at a time
     {.outputs = kResult, .depth_taps = 7, .h = unit(7, 2), .w = unit(7, 2), .registers = 168,
-     .engine = kShared},
+     .streams_weights = true},
     {.outputs = kResult, .depth_taps = 7, .h = unit(7, 1), .w = unit(7, 4), .registers = 168,
-     .engine = kShared, .vectors = true},
+     .streams_weights = true, .vectors = true},
     {.outputs = kResult, .depth_taps = 1, .h = unit(7, 4), .w = unit(7, 4), .registers = 168},
     {.outputs = kSums, .depth_taps = 2, .h = unit(7, 4), .w = unit(7, 4), .registers = 255},
     {.outputs = kSums, .depth_taps = 2, .h = unit(7, 4), .w = unit(7, 4), .registers = 255,
@@ -112,8 +89,6 @@ constexpr Spec kList[] = {
      .registers = 168},
     {.outputs = kResult, .depth_taps = 3, .h = strided(3, 2, 4), .w = strided(3, 2, 1),
      .registers = 96, .is_tight = true},
-    {.outputs = kResult, .depth_taps = 3, .h = strided(3, 2, 4), .w = strided(3, 2, 2),
-     .registers = 128, .vectors = true, .half_only = true},
     {.outputs = kBoth, .depth_taps = 3, .h = strided(3, 2, 4), .w = strided(3, 2, 2),
      .registers = 255},
     {.outputs = kResult, .depth_taps = 3, .h = upsampled(3, 2, 8), .w = upsampled(3, 2, 2),
@@ -122,8 +97,6 @@ constexpr Spec kList[] = {
      .registers = 255},
     {.outputs = kBoth, .depth_taps = 3, .h = upsampled(3, 2, 4), .w = upsampled(3, 2, 2),
      .registers = 168},
-    {.outputs = kBoth, .depth_taps = 3, .h = upsampled(3, 2, 4), .w = upsampled(3, 2, 4),
-     .registers = 255, .vectors = true, .half_only = true},
     {.outputs = kBoth, .depth_taps = 3, .h = upsampled(3, 2, 8), .w = upsampled(3, 2, 2),
      .registers = 255, .vectors = true},
     {.outputs = kResult, .depth_taps = 5, .h = strided(3, 2, 6), .w = strided(3, 2, 1),
@@ -133,37 +106,35 @@ constexpr Spec kList[] = {
     {.outputs = kResult, .depth_taps = 5, .h = upsampled(3, 2, 8), .w = upsampled(3, 2, 2),
      .registers = 168},
     {.outputs = kResult, .depth_taps = 5, .h = strided(5, 2, 4), .w = strided(5, 2, 2),
-     .registers = 255, .engine = kShared},
+     .registers = 255, .streams_weights = true},
     {.outputs = kResult, .depth_taps = 5, .h = strided(5, 2, 4), .w = strided(5, 2, 2),
-     .registers = 168, .engine = kShared, .vectors = true},
+     .registers = 168, .streams_weights = true, .vectors = true},
     {.outputs = kSums, .depth_taps = 5, .h = strided(5, 2, 4), .w = strided(5, 2, 2),
      .registers = 255},
     {.outputs = kSums, .depth_taps = 5, .h = strided(5, 2, 4), .w = strided(5, 2, 2),
      .registers = 255, .vectors = true},
     {.outputs = kBoth, .depth_taps = 5, .h = strided(5, 2, 2), .w = strided(5, 2, 2),
-     .registers = 255, .engine = kShared, .is_tight = true},
+     .registers = 255, .streams_weights = true, .is_tight = true},
     {.outputs = kResult, .depth_taps = 5, .h = upsampled(5, 2, 8), .w = upsampled(5, 2, 2),
-     .registers = 168, .engine = kShared},
-    {.outputs = kResult, .depth_taps = 5, .h = upsampled(5, 2, 4), .w = upsampled(5, 2, 4),
-     .registers = 168, .engine = kShared, .half_only = true},
+     .registers = 168, .streams_weights = true},
     {.outputs = kBoth, .depth_taps = 5, .h = upsampled(5, 2, 2), .w = upsampled(5, 2, 2),
-     .registers = 255, .engine = kShared},
+     .registers = 255, .streams_weights = true},
     {.outputs = kResult, .depth_taps = 1, .h = strided(5, 2, 4), .w = strided(5, 2, 2),
      .registers = 128},
     {.outputs = kBoth, .depth_taps = 1, .h = upsampled(5, 2, 8), .w = upsampled(5, 2, 2),
      .registers = 168},
     {.outputs = kResult, .depth_taps = 4, .h = strided(4, 2, 4), .w = strided(4, 2, 2),
-     .registers = 168, .engine = kShared},
+     .registers = 168, .streams_weights = true},
     {.outputs = kSums, .depth_taps = 4, .h = strided(4, 2, 4), .w = strided(4, 2, 2),
      .registers = 255},
     {.outputs = kResult, .depth_taps = 4, .h = upsampled(4, 2, 4), .w = upsampled(4, 2, 4),
-     .registers = 168, .engine = kShared},
+     .registers = 168, .streams_weights = true},
     {.outputs = kResult, .depth_taps = 7, .h = strided(7, 2, 4), .w = strided(7, 2, 1),
-     .registers = 255, .engine = kShared},
+     .registers = 255, .streams_weights = true},
     {.outputs = kSums, .depth_taps = 3, .h = strided(7, 2, 2), .w = strided(7, 2, 2),
      .registers = 255},
     {.outputs = kResult, .depth_taps = 7, .h = upsampled(7, 2, 4), .w = upsampled(7, 2, 4),
-     .registers = 255, .engine = kShared},
+     .registers = 255, .streams_weights = true},
     // stride 2 on one axis of the plane, for volumes with thick slices
     {.outputs = kResult, .depth_taps = 3, .h = strided(3, 2, 4), .w = unit(3, 2), .registers = 128},
     {.outputs = kSums, .depth_taps = 3, .h = strided(3, 2, 4), .w = unit(3, 2), .registers = 168},
@@ -196,7 +167,7 @@ constexpr Spec kList[] = {
      .registers = 168},
     // overlapping patches
     {.outputs = kResult, .depth_taps = 7, .h = strided(7, 4, 2), .w = strided(7, 4, 1),
-     .registers = 168, .engine = kShared},
+     .registers = 168, .streams_weights = true},
     {.outputs = kSums, .depth_taps = 3, .h = strided(7, 4, 2), .w = strided(7, 4, 1),
      .registers = 255},
     // strides beyond the kernel
@@ -212,15 +183,6 @@ constexpr Spec kList[] = {
      .registers = 96},
     {.outputs = kResult, .depth_taps = 3, .h = upsampled(3, 8, 8), .w = upsampled(3, 8, 8),
      .registers = 128},
-    // tensor cores
-    {.outputs = kResult, .depth_taps = 5, .h = unit(5, 16), .w = unit(9, 16), .registers = 168,
-     .engine = kTensor},
-    {.outputs = kSums, .depth_taps = 5, .h = unit(5, 16), .w = unit(9, 16), .registers = 255,
-     .engine = kTensor},
-    {.outputs = kResult, .depth_taps = 7, .h = unit(7, 16), .w = unit(9, 16), .registers = 255,
-     .engine = kTensor},
-    {.outputs = kSums, .depth_taps = 4, .h = unit(7, 16), .w = unit(9, 16), .registers = 255,
-     .engine = kTensor},
 };
 // clang-format on
 
@@ -229,12 +191,12 @@ constexpr Spec kList[] = {
 constexpr int kSpecCount = sizeof(specs::kList) / sizeof(Spec);
 
 constexpr bool is_compiled(const Spec& spec, int element_bytes) {
-  return spec.engine == Engine::kTensor || spec.half_only ? element_bytes == 2 : element_bytes <= 4;
+  return spec.half_only ? element_bytes == 2 : element_bytes <= 4;
 }
 
 // What the kernel takes for granted of an entry.
 constexpr bool is_within_limits(const Spec& spec) {
-  const auto is_whole = [](const PlaneAxis& axis) {
+  const auto is_whole = [](const StencilAxis& axis) {
     return (axis.stride == 1 || axis.input_dilation == 1) && axis.tile % axis.input_dilation == 0;
   };
   const auto is_vector = [](int cells) { return cells == 1 || cells == 2 || cells == 4; };

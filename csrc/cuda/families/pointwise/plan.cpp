@@ -30,7 +30,7 @@ const char* refusal(const Task& task) {
   if (!is_bias_only(task) && !is_pointwise(task.map)) return "it is for 1x1x1 at stride 1";
   if (multiplier_of(task) > std::ranges::max(kPointwiseWidths)) return "the multiplier is above 8";
   if (task.from_input && (task.weight_sums || task.bias_sums))
-    return "it sums only while it reads dy";
+    return "it makes dw and db only while it reads dy";
   return nullptr;
 }
 
@@ -57,7 +57,8 @@ std::optional<Launch> best_launch(const Task& task, const Device& device) {
   Grid grid{0, round_up(p.lanes * p.ranks, kWarp), 0};
   p.reduction = plan_reduction(p.lanes, p.ranks, 2 * *width, grid.threads);
   if (sums) grid.shared_bytes = p.reduction.scratch_bytes;
-  const int resident = device.resident_blocks(grid, pointwise_registers(*width, !task.from_input));
+  const int registers = pointwise_registers(*width, !task.from_input);
+  const int resident = device.resident_blocks(grid, registers);
   const int64_t groups = ceil_div(p.channels, p.lanes);
   const auto rounds = ceil_div<int64_t>(quads, p.ranks);
   // One wave of blocks, or as many more as keep the chains of sums short.
@@ -68,21 +69,22 @@ std::optional<Launch> best_launch(const Task& task, const Device& device) {
   p.reduction.is_final = sums && slots == 1;
   grid.blocks = slots * groups;
 
-  const int narrow_passes = task.from_input ? 1 : task.result + task.weight_sums;
-  const double quad_bytes = 1.0 * kQuad * bytes * (p.multiplier + narrow_passes);
-  const double traffic = quad_bytes * static_cast<double>(quads) * p.channels;
-  return Launch{
-      .family = &kPointwise,
-      .task = task,
-      .params = p,
-      .instance = static_cast<int>(width - std::begin(kPointwiseWidths)),
-      .grid = grid,
-      .weight_slots = task.weight_sums ? p.slots : 0,
-      .bias_slots = task.bias_sums ? p.slots : 0,
-      .is_final = p.reduction.is_final,
-      .estimate = {.cycles = kModel.launch_gap + traffic / device.bytes_per_cycle,
-                   .useful_share = static_cast<double>(quads) * p.channels * p.multiplier /
-                                   (static_cast<double>(rounds * groups) * grid.threads * *width)}};
+  constexpr int kSetupInstructions = 300;
+  const auto turns = static_cast<double>(ceil_div(rounds, slots));
+  std::optional<Launch> launch;
+  consider({.family = &kPointwise,
+            .task = task,
+            .params = p,
+            .instance = static_cast<int>(width - std::begin(kPointwiseWidths)),
+            .grid = grid,
+            .weight_slots = task.weight_sums ? p.slots : 0,
+            .bias_slots = task.bias_sums ? p.slots : 0,
+            .is_final = p.reduction.is_final},
+           {.setup = kSetupInstructions * (1.0 + sums),
+            .copies = turns * (*width + 1) * (p.vectors ? 1 : kQuad),
+            .waits = 1 + turns},
+           registers, device, launch);
+  return launch;
 }
 
 void plan(const Task& task, const Search& search, std::vector<Launch>& found) {

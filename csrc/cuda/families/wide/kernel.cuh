@@ -102,8 +102,8 @@ struct WideSpan {
     first_tap += take_coordinate(index, axis.tap_tiles) * axis.tap_tile * axis.tap_phases;
     taps = smaller(axis.tap_tile, ceil_div(axis.taps - first_tap, axis.tap_phases));
     start =
-        (first_output * axis.out_step + first_tap * axis.tap_step - axis.pad) / axis.input_dilation;
-    step = axis.out_step * axis.out_phases / axis.input_dilation;
+        (first_output * axis.stride + first_tap * axis.dilation - axis.pad) / axis.input_dilation;
+    step = axis.stride * axis.out_phases / axis.input_dilation;
   }
 
   DWCONV3D_INLINE int source(int cell) const { return start + cell * step; }
@@ -200,14 +200,14 @@ wide(DWCONV3D_PARAM WideParams p, DWCONV3D_PARAM Buffers buffers) {
   }
 
   const int z = first[0] + plane * d.out_phases;
-  if (plane >= d.out_tile || z >= d.outputs) return;
+  if (plane >= d.out_tile || z >= d.results) return;
   const float bias = load_parameter<T>(buffers.bias, filter, map.float_parameters);
 #pragma unroll
   for (int k = 0; k < kWideTile * kWideTile; ++k) {
     const int i = k / kWideTile, j = k % kWideTile;
     const int y = first[1] + (tile_row * kWideTile + i) * h.out_phases;
     const int x = first[2] + (column + j) * w.out_phases;
-    if (y >= h.outputs || x >= w.outputs) continue;
+    if (y >= h.results || x >= w.results) continue;
     if constexpr (kSums) {
       const int64_t start = static_cast<int64_t>(slot) * map.filters * map.order.per_filter;
       store_value<float>(buffers.weight_sums, start + map.order.at(filter, z, y, x),

@@ -5,18 +5,10 @@
 
 namespace dwconv3d::cuda {
 
-// One axis of the wide kernel, which computes out[o] = sum over t of
-//   factor[t] * source[(o * out_step + t * tap_step - pad) / input_dilation].
-// Taken out_phases and tap_phases apart, outputs and taps both walk the source in equal steps.
-// When upsampling, only one phase of the taps meets each phase of the outputs.
-struct WideAxis {
-  int sources;
-  int outputs;
-  int taps;
-  int out_step;
-  int tap_step;
-  int pad;
-  int input_dilation;
+// One axis of the wide kernel, whose outputs are the `results`. Taken out_phases and tap_phases
+// apart, outputs and taps both walk the source in equal steps. When upsampling, only one phase of
+// the taps meets each phase of the outputs.
+struct WideAxis : AxisMap {
   int out_phases;
   int tap_phases;
   int out_tile;

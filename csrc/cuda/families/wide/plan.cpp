@@ -14,31 +14,25 @@ constexpr int kMaxStep = 32;
 // With fewer factors in a plane, a step is all loading and the general kernel does better.
 constexpr int kLeastFactors = 7;
 
-// The least pitch of `size` bytes or more that lies `skew` further round the 128 bytes of banks.
-int skewed(int size, int skew) { return size + floor_mod(skew - size, 128); }
-
 WideAxis wide_axis(const AxisMap& map, bool sums, int most_taps) {
-  WideAxis axis{};
-  axis.sources = map.sources;
-  axis.pad = map.pad;
-  axis.input_dilation = map.input_dilation;
-  axis.outputs = sums ? map.taps : map.results;
-  axis.taps = sums ? map.results : map.taps;
-  axis.out_step = sums ? map.dilation : map.stride;
-  axis.tap_step = sums ? map.stride : map.dilation;
-  const int common = std::gcd(axis.out_step, axis.tap_step);
-  axis.out_phases = axis.tap_step / common * map.input_dilation;
-  axis.tap_phases = axis.out_step / common * map.input_dilation;
+  WideAxis axis{map, 0, 0, 0, 0, 0, 0};
+  if (sums) {
+    std::swap(axis.results, axis.taps);
+    std::swap(axis.stride, axis.dilation);
+  }
+  const int common = std::gcd(axis.stride, axis.dilation);
+  axis.out_phases = axis.dilation / common * map.input_dilation;
+  axis.tap_phases = axis.stride / common * map.input_dilation;
   const int taps = ceil_div(axis.taps, axis.tap_phases);
   axis.tap_tiles = ceil_div(taps, most_taps);
   axis.tap_tile = ceil_div(taps, axis.tap_tiles);
   return axis;
 }
 
-int outputs_in_phase(const WideAxis& axis) { return ceil_div(axis.outputs, axis.out_phases); }
+int outputs_in_phase(const WideAxis& axis) { return ceil_div(axis.results, axis.out_phases); }
 
-std::optional<Launch> evaluate(const Task& task, const Device& device, WideParams p, int planes,
-                               int rows, int columns) {
+void try_block(const Task& task, const Device& device, WideParams p, int planes, int rows,
+               int columns, std::optional<Launch>& best) {
   WideAxis &d = p.axes[0], &h = p.axes[1], &w = p.axes[2];
   d.out_tile = planes;
   h.out_tile = rows * kWideTile;
@@ -54,7 +48,7 @@ std::optional<Launch> evaluate(const Task& task, const Device& device, WideParam
   const double slots =
       sums ? std::min({boxes, 1.0 * task.max_slots, 1 + 16 * device.sms / owners}) : 1;
   p.slots = static_cast<int>(slots);
-  if (owners * p.slots > kMaxIndex) return std::nullopt;
+  if (owners * p.slots > kMaxIndex) return;
 
   const int window_rows = h.out_tile + h.tap_tile - 1, window_columns = w.out_tile + w.tap_tile - 1;
   p.pitch = round_up(window_columns, 4) * 4;
@@ -64,33 +58,34 @@ std::optional<Launch> evaluate(const Task& task, const Device& device, WideParam
   p.factors = planes * p.plane_pitch;
   const Grid grid{static_cast<int64_t>(owners) * p.slots, round_up(planes * rows * columns, kWarp),
                   p.factors + h.tap_tile * p.factor_pitch};
-  const int resident = device.resident_blocks(grid, kWideRegisters);
-  if (resident == 0) return std::nullopt;
 
+  constexpr int kSetupInstructions = 900, kCells = kWideTile * kWideTile;
   const int warps = grid.threads / kWarp;
   const double rounds = std::ceil(boxes / p.slots), steps = rounds * d.tap_tile;
-  const double fmas = kWideTile * kWideTile * h.tap_tile * w.tap_tile;
+  const double fmas = 1.0 * kCells * h.tap_tile * w.tap_tile;
+  const double reads = ceil_div(h.tap_tile, 4) * 7 * ceil_div(w.tap_tile, 8) * 3 +
+                       h.tap_tile * ceil_div(w.tap_tile, 4);
   const double loads =
       (steps + rounds * (planes - 1)) * window_rows * ceil_div(window_columns, kWarp) +
       steps * h.tap_tile * ceil_div(w.tap_tile, kWarp);
-  const double instructions =
-      warps * (steps * (kModel.wide_instructions * fmas + 250) + 900) + 22 * loads;
-  Demand demand;
-  demand.warps = warps;
-  demand.instructions = instructions / warps;
-  demand.fmas = steps * fmas;
-  demand.wavefronts = warps * steps * fmas / 5 + loads;
-  demand.stalls =
-      steps * fmas * kModel.wide_stalls + (steps + loads / warps / 8) * kModel.memory_latency;
-  const double issued = owners * boxes * d.tap_tile * grid.threads * fmas;
-  return Launch{.family = &kWide,
-                .task = task,
-                .params = p,
-                .grid = grid,
-                .weight_slots = sums ? p.slots : 0,
-                .estimate = {.cycles = launch_cycles(demand, grid.blocks, resident, device) +
-                                       (sums ? finish_cycles(task.map, p.slots, device) : 0),
-                             .useful_share = nominal_fmas(task.map) / issued}};
+  // In NDHWC, each lane's element lies in a line and a sector of its own.
+  const double scattered = task.map.channels_last * (loads + warps * kCells) * kWarp;
+  const Demand block{.setup = kSetupInstructions,
+                     .fmas = steps * fmas,
+                     .accesses = steps * reads,
+                     .moves = steps * kCells * 6,  // of compensated sums
+                     .copies = 2 * loads / warps,  // a load and a store
+                     .branches = steps * ceil_div(h.tap_tile, 4) * (3 + floor_div(w.tap_tile, 8)),
+                     .barriers = 2 * steps,
+                     .waits = steps + loads / warps / 4,
+                     .wavefronts = steps * warps * reads * 3 + 2 * loads + scattered / 2,
+                     .sectors = scattered / 2};
+  consider({.family = &kWide,
+            .task = task,
+            .params = p,
+            .grid = grid,
+            .weight_slots = sums ? p.slots : 0},
+           block, kWideRegisters, device, best);
 }
 
 const char* refusal(const Task& task) {
@@ -134,7 +129,7 @@ std::optional<Launch> best_launch(const Task& task, const Device& device) {
   for (const int columns : choices(2, kWideTile, 16)) {
     for (const int rows : choices(1, kWideTile, 16)) {
       for (const int planes : choices(0, 1, kMaxThreads / (rows * columns))) {
-        keep_cheaper(best, evaluate(task, device, p, planes, rows, columns));
+        try_block(task, device, p, planes, rows, columns, best);
       }
     }
   }

@@ -22,11 +22,12 @@ namespace dwconv3d::cuda {
 
 // Between them, the builds check the kernels' forms for every architecture.
 #ifdef __SANITIZE_ADDRESS__
-constexpr bool kIsSm90 = false;
+constexpr int kArchitecture = 120;
 #else
-constexpr bool kIsSm90 = true;
+constexpr int kArchitecture = 90;
 #endif
 
+[[noreturn]] inline void trap() { emulator::fault("a trap", 0); }
 inline int thread_index() { return emulator::running.thread; }
 inline int thread_count() { return emulator::running.threads; }
 inline int block_index() { return emulator::running.block; }
@@ -129,6 +130,8 @@ inline bool any_lane(bool holds) {
   const auto& warp = emulator::exchange(emulator::Collective::kShuffle, {holds ? 1U : 0U});
   uint32_t any = 0;
   for (int lane = 0; lane < kWarp; ++lane) any |= detail::lane_word(warp, lane, 0);
+  // Kernels vote only to repair NaNs, which would hide a read of poisoned memory.
+  if (any != 0 && emulator::settings().finite) emulator::fault("a NaN among finite data", 0);
   return any != 0;
 }
 
@@ -156,6 +159,11 @@ Byte* displaced(Byte* base, int64_t offset) {
 template <typename Byte>
 Byte* step_address(Byte* base, uint32_t index, uint32_t step) {
   return displaced(base, static_cast<int64_t>(uint64_t{index} * step));
+}
+
+template <typename Byte>
+Byte* signed_step_address(Byte* base, int index, int step) {
+  return displaced(base, int64_t{index} * step);
 }
 
 // The accessors stay out of line, which keeps the several hundred kernels quick to compile.
@@ -212,6 +220,16 @@ __attribute__((noinline)) void copy_async(int offset, const void* from, bool wan
   shared_store(offset, detail::read<kBytes>(u"\xffff\xffff\xffff\xffff\xffff\xffff\xffff\xffff"),
                wanted);
   if (wanted) emulator::begin_copy({offset, from, kBytes});
+}
+
+template <int kBytes>
+__attribute__((noinline)) void copy_async_or_zeros(int offset, const void* from, uint32_t wanted,
+                                                   uint32_t exists) {
+  alignas(kBytes) static constexpr char kZeros[kBytes] = {};
+  copy_async<kBytes>(offset, from, wanted != 0 && exists != 0);
+  if (wanted == 0 || exists != 0) return;
+  shared_store(offset, detail::read<kBytes>(u"\xffff\xffff\xffff\xffff"));
+  emulator::begin_copy({offset, kZeros, kBytes});
 }
 
 template <int kBytes>

@@ -5,12 +5,13 @@
 #include <numeric>
 #include <utility>
 
-#include "cuda/plan/correlation.h"
-
 namespace dwconv3d::cuda {
 namespace {
 
 constexpr int kWarps = kMaxThreads / kWarp;
+// Instructions that work out where something lies
+constexpr int kBlockInstructions = 290, kRoundInstructions = 220, kShareInstructions = 52;
+constexpr int kAxisInstructions = 36;  // of a line
 
 // Where the lanes of a block's first warp go in one access. It stands for all.
 class Lanes {
@@ -35,11 +36,10 @@ class Lanes {
 
   // Of the L1 cache, with offsets in bytes, as a mean over alignments.
   double lines() const {
-    constexpr int kLine = 128;
-    int bytes = kLine;
+    int bytes = kLineBytes;
     for (int i = 1; i < size_; ++i)
-      bytes += std::min(std::abs(offsets_[i] - offsets_[i - 1]), kLine);
-    return 1.0 * bytes / kLine;
+      bytes += std::min(std::abs(offsets_[i] - offsets_[i - 1]), kLineBytes);
+    return 1.0 * bytes / kLineBytes;
   }
 
  private:
@@ -113,9 +113,8 @@ double busy_share(const Product& product, const GeneralLayout& layout) {
   return share;
 }
 
-// Adds the threads' shares of `rounds`, and returns the products that they issue.
-double add_shares(const Product& product, const GeneralLayout& layout, double rounds,
-                  Demand& demand) {
+// The threads' shares of a round.
+Demand share_demand(const Product& product, const GeneralLayout& layout) {
   const int strip = layout.tiling.strip;
   const std::array<int, kGeneralAxes> order = layout.loop_order(product);
 
@@ -141,20 +140,16 @@ double add_shares(const Product& product, const GeneralLayout& layout, double ro
     return std::pair{layout.boxes[kOutputs].pitches[a], layout.rank_pitch()};
   });
 
-  const double warps = rounds * ceil_div(layout.shares, kWarp);
-  demand.instructions +=
-      warps / kWarps *
-      (kModel.general_share_instructions + sums * kModel.general_sum_instructions +
-       strip * factors + cells * kModel.general_cell_instructions +
-       runs * kModel.general_run_instructions);
-  demand.wavefronts += warps * product.cell_bytes / 4 *
-                       (cells * window_passes + factors + sums * output_passes + kGeneralAxes);
-  demand.stalls += rounds * ceil_div(layout.shares, kMaxThreads) * runs * kModel.general_run_stalls;
-  return warps * kWarp * strip * factors;
+  const double warps = ceil_div(layout.shares, kWarp), turns = warps / kWarps;
+  return {.fmas = turns * strip * factors,
+          .accesses = turns * (cells + factors + sums),
+          .moves = turns * (kShareInstructions + 4 * sums + cells),
+          .branches = ceil_div(layout.shares, kMaxThreads) * runs,
+          .wavefronts = warps * product.cell_bytes / 4 *
+                        (cells * window_passes + factors + sums * output_passes + kGeneralAxes)};
 }
 
-void add_copies(const Product& product, const GeneralLayout& layout, Operand operand, double times,
-                Demand& demand) {
+Demand copy_demand(const Product& product, const GeneralLayout& layout, Operand operand) {
   const BoxLayout& box = layout.boxes[operand];
   const LineSplit& split = box.split;
   Lanes in_box, in_tensor;
@@ -171,49 +166,34 @@ void add_copies(const Product& product, const GeneralLayout& layout, Operand ope
       in_tensor.repeat(box.highs[a], stride * std::max(axis.out_step, axis.factor_step));
     ++axes;
   }
-  const double warps = times * ceil_div(split.items, kWarp);
+  const double warps = ceil_div(split.items, kWarp), turns = ceil_div(split.items, kMaxThreads);
   const int terms = operand == kOutputs ? layout.ranks : 1;
   const int batches = ceil_div(split.cells, kGeneralBatch);
-  demand.instructions +=
-      warps / kWarps *
-      (kModel.general_line_instructions + axes * kModel.general_axis_instructions +
-       batches * kModel.general_batch_instructions);
-  demand.wavefronts +=
-      warps *
-      (kGeneralAxes + axes +
-       split.cells * (terms * in_box.passes() * product.cell_bytes / 4 + in_tensor.lines()));
-  demand.sectors += times * sectors_of(product, layout, operand) * kModel.general_sector_weight;
-  demand.stalls += times * ceil_div(split.items, kMaxThreads) *
-                   (operand == kOutputs ? split.cells * terms * kModel.general_term_stalls
-                                        : batches * kModel.general_load_stalls);
+  return {.accesses = warps / kWarps * split.cells * (terms - 1),
+          .moves = warps / kWarps * (1 + axes) * kAxisInstructions,
+          .copies = warps / kWarps * batches * kGeneralBatch / 2,
+          .branches = turns * (axes + batches + split.cells * floor_div(terms, 4)),
+          .waits = operand == kOutputs ? 0 : turns * batches,
+          .wavefronts = warps * (kGeneralAxes + axes +
+                                 split.cells * (terms * in_box.passes() * product.cell_bytes / 4 +
+                                                in_tensor.lines())),
+          .sectors = sectors_of(product, layout, operand)};
 }
 
 }  // namespace
 
-Estimate general_estimate(const Task& task, const Product& product, const GeneralLayout& layout,
-                          int slots, int resident, const Device& device) {
-  const Correlation& map = task.map;
-  const double busy = busy_rounds(product, layout.tiling), rounds = std::ceil(busy / slots);
+Demand general_demand(const Product& product, const GeneralLayout& layout, int slots) {
+  const double rounds = std::ceil(busy_rounds(product, layout.tiling) / slots);
   // Each run of empty rounds is looked at once.
   const double empty =
       std::min(std::ceil(static_cast<double>(layout.rounds) / slots) - rounds, 2 * rounds);
-  Demand demand{.warps = kWarps, .serial_instructions = 40};
-  demand.instructions =
-      kModel.general_block_instructions + (rounds + empty) * kModel.general_round_instructions;
-  demand.stalls = empty * kModel.general_empty_round_stalls;
-  demand.bytes = static_cast<double>(map.batch * (map.source.sample + map.result.sample)) *
-                 element_bytes(map.dtype) * rounds / (static_cast<double>(layout.tiles) * busy);
-  const double products = add_shares(product, layout, rounds, demand);
-  demand.fmas = products / kMaxThreads;
-  add_copies(product, layout, kWindow, rounds, demand);
-  add_copies(product, layout, kFactors, rounds, demand);
-  add_copies(product, layout, kOutputs, 1, demand);
-
-  const int64_t blocks = layout.tiles * slots;
-  return {
-      .cycles = launch_cycles(demand, blocks, resident, device) +
-                (task.result ? 0 : finish_cycles(map, slots, device)),
-      .useful_share = std::min(1.0, nominal_fmas(map) / (static_cast<double>(blocks) * products))};
+  Demand block{.setup = kBlockInstructions};
+  block.add({.moves = kRoundInstructions, .barriers = 2}, rounds + empty);
+  block.add(share_demand(product, layout), rounds);
+  block.add(copy_demand(product, layout, kWindow), rounds);
+  block.add(copy_demand(product, layout, kFactors), rounds);
+  block.add(copy_demand(product, layout, kOutputs), 1);
+  return block;
 }
 
 }  // namespace dwconv3d::cuda

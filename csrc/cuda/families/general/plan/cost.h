@@ -5,8 +5,7 @@
 
 namespace dwconv3d::cuda {
 
-// For `slots` blocks on each tile, of which `resident` fit an SM.
-Estimate general_estimate(const Task& task, const Product& product, const GeneralLayout& layout,
-                          int slots, int resident, const Device& device);
+// Of one of the `slots` blocks on each tile.
+Demand general_demand(const Product& product, const GeneralLayout& layout, int slots);
 
 }  // namespace dwconv3d::cuda

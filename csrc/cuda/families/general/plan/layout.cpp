@@ -10,6 +10,15 @@ namespace {
 
 constexpr int kMaxCells = 1 << 14;  // of a box
 
+// Stable, and for so few axes much quicker than the library's.
+template <typename Key>
+void sort_axes(std::array<int, kGeneralAxes>& axes, Key key) {
+  for (auto* next = axes.begin(); next != axes.end(); ++next) {
+    for (auto* at = next; at != axes.begin() && key(at[0]) < key(at[-1]); --at)
+      std::swap(at[0], at[-1]);
+  }
+}
+
 // Along the lines' axis, enough of them interleave to keep a warp's accesses together.
 LineSplit split_into_lines(const Product& product, Operand operand, const BoxLayout& box) {
   constexpr int kItemCost = 14;  // in cells
@@ -37,8 +46,7 @@ LineSplit split_into_lines(const Product& product, Operand operand, const BoxLay
 bool pack_box(const Product& product, Operand operand, int first_axis, BoxLayout& box) {
   std::iota(box.order.begin(), box.order.end(), 0);
   if (std::ranges::any_of(product.axes, [&](const auto& a) { return a.strides[operand] != 0; })) {
-    std::ranges::stable_sort(box.order, {},
-                             [&](int a) { return std::abs(product.axes[a].strides[operand]); });
+    sort_axes(box.order, [&](int a) { return std::abs(product.axes[a].strides[operand]); });
   }
   std::array<int, kGeneralAxes> packed = box.order;
   const auto first = std::ranges::find(packed, first_axis);
@@ -122,7 +130,7 @@ void choose_ranks(const Product& product, GeneralLayout& layout) {
 std::array<int, kGeneralAxes> GeneralLayout::loop_order(const Product& product) const {
   std::array<int, kGeneralAxes> order{};
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](int a) {
+  sort_axes(order, [&](int a) {
     if (a == product.channel_axis) return 0;
     return a == tiling.strip_axis && tiling.strip > 1 ? kMaxCells + 1 : axes[a].count;
   });
@@ -188,9 +196,8 @@ bool lay_out(const Product& product, const Tiling& tiling, GeneralLayout& layout
     std::rotate(last, last + 1, layout.share_order.end());
   }
   // Under a stride with a dilation some phases have no taps. A warp should hold no others.
-  std::ranges::stable_sort(layout.share_order, {}, [&](int a) {
-    return layout.axes[a].period < product.axes[a].input_dilation;
-  });
+  sort_axes(layout.share_order,
+            [&](int a) { return layout.axes[a].period < product.axes[a].input_dilation; });
   const int sums = layout.ranks * layout.rank_pitch() * (layout.rounds > 1 ? 2 : 1);
   layout.shared_bytes = kShareTable + layout.table_entries * kShareBytes +
                         (window.size + factors.size + sums) * product.cell_bytes;

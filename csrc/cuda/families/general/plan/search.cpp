@@ -1,4 +1,5 @@
-// Plans the general kernel: a greedy search for each kind of strip, and a local one from the best.
+// Plans the general kernel: tiles grown by rule for each kind of strip, and a local search from the
+// best.
 #include <algorithm>
 #include <cmath>
 #include <set>
@@ -13,7 +14,15 @@ namespace {
 
 constexpr int kMaxSpacing = 1024;
 constexpr int kMoves = 2 * kGeneralAxes;  // a tile of outputs or of factors, along each axis
-constexpr int kRefined = 5;
+constexpr int kRefined = 4, kRefinements = 5;
+// Tiles whose three boxes have this many cells are worth an estimate.
+constexpr double kFewestCells = 1500, kMostCells = 20000;
+
+// How well strips of that length serve an axis: they should be long, and leave no rest.
+double merit(int strip, int64_t outputs) {
+  return static_cast<double>(outputs) / static_cast<double>(round_up<int64_t>(outputs, strip)) *
+         strip / (strip + kGeneralRun);
+}
 
 class Tiler {
  public:
@@ -23,19 +32,20 @@ class Tiler {
   Launch plain() const { return launch_of(grow({})); }
 
   std::vector<Launch> run(bool every_instance) const {
-    std::vector<Candidate> grown;
-    grow({}, grown);
+    std::vector<Candidate> grown{grow({})};
     for (int a = 0; a < kGeneralAxes; ++a) {
       const ProductAxis& axis = product_.axes[a];
-      if (axis.factors_follow_outputs) continue;
       const auto outputs = ceil_div<int64_t>(axis.outputs, least_spacing(axis));
-      for (int i = 1; i < kGeneralStripCount && outputs > kGeneralStrips[i - 1]; ++i) {
-        for (const int spacing : {least_spacing(axis), sliding_spacing(axis)}) {
+      if (axis.factors_follow_outputs || outputs == 1) continue;
+      std::vector<int> strips(std::begin(kGeneralStrips) + 1, std::end(kGeneralStrips));
+      std::ranges::sort(strips, {}, [&](int strip) { return -merit(strip, outputs); });
+      if (!every_instance) strips.resize(axis.factors > 1 ? 3 : 1);
+      for (const int strip : strips) {
+        for (const int spacing : std::set{least_spacing(axis), sliding_spacing(axis)}) {
           if (spacing > kMaxSpacing) continue;
-          Tiling tiling{kGeneralStrips[i], a, spacing};
-          tiling.outputs[a] = tiling.strip * spacing;
-          grow(tiling, grown);
-          if (sliding_spacing(axis) == least_spacing(axis)) break;
+          Tiling tiling{strip, a, spacing};
+          tiling.outputs[a] = strip * spacing;
+          grown.push_back(grow(tiling));
         }
       }
     }
@@ -43,6 +53,7 @@ class Tiler {
     const auto refined = std::span(grown).first(std::min<size_t>(grown.size(), kRefined));
     for (Candidate& candidate : refined) refine(candidate);
     std::ranges::stable_sort(refined, {}, &Candidate::cycles);
+    trade(grown.front());
 
     std::vector<Launch> launches;
     std::set<int> strips;
@@ -58,7 +69,7 @@ class Tiler {
   struct Candidate {
     GeneralLayout layout;
     int slots = 1;
-    Estimate estimate{.cycles = kNever};
+    Estimate estimate;
 
     double cycles() const { return estimate.cycles; }
   };
@@ -99,68 +110,85 @@ class Tiler {
     if (trial.cycles() < best.cycles()) best = trial;
   }
 
-  // A few elements along the fastest axis gain nothing yet, so a greedy search would never get
-  // there.
-  Tiling with_contiguous_cells(Tiling tiling, int least) const {
-    for (int a = 0, cells = 1; a < kGeneralAxes && cells < least; ++a) {
-      const bool outputs =
-          task_.result ? product_.axes[a].outputs > 1 : product_.axes[a].factors == 1;
-      const int& tile = (outputs ? tiling.outputs : tiling.factors)[a];
-      while (cells * tile < least && recut(tiling, 2 * a + (outputs ? 0 : 1), 0.5)) {
-      }
-      cells *= tile;
-    }
-    return tiling;
-  }
-
-  // A single round needs no compensated sums, but nothing short of it gains that.
-  Tiling with_whole_filters(Tiling tiling) const {
+  // The cells of a tiling's boxes, and the same with a surcharge for each product and for short
+  // runs in memory.
+  std::pair<double, double> cells_and_cost(const Tiling& tiling) const {
+    constexpr double kRunCost = 12;
+    std::array<double, 3> cells{1, 1, 1}, run{1, 1, 1};
+    std::array<bool, 3> is_whole{true, true, true};
+    double products = 1;
     for (int a = 0; a < kGeneralAxes; ++a) {
-      tiling.factors[a] = static_cast<int>(product_.axes[a].factors);
+      const ProductAxis& axis = product_.axes[a];
+      const double outputs = tiling.outputs[a], factors = tiling.factors[a];
+      const double span = (outputs - 1) * axis.out_step + (factors - 1) * axis.factor_step;
+      const std::array sides{std::min(outputs * factors, span / axis.input_dilation + 1),
+                             axis.factors_follow_outputs ? outputs : factors, outputs};
+      const std::array sizes{
+          axis.sources, axis.factors_follow_outputs ? axis.outputs : axis.factors, axis.outputs};
+      for (const Operand operand : {kWindow, kFactors, kOutputs}) {
+        cells[operand] *= sides[operand];
+        if (is_whole[operand]) run[operand] *= sides[operand];
+        is_whole[operand] &= sides[operand] >= static_cast<double>(sizes[operand]);
+      }
+      products *= outputs * factors;
     }
-    return tiling;
+    const auto copy = [&](Operand operand) {
+      return cells[operand] * (1 + kRunCost / run[operand]);
+    };
+    // Outputs are stored once, but every round reads and writes their sums.
+    const double sums = task_.result ? copy(kOutputs) : 0;
+    return {cells[kWindow] + cells[kFactors] + cells[kOutputs],
+            (copy(kWindow) + copy(kFactors) + sums + 2 * cells[kOutputs] + kMaxThreads) / products};
   }
 
-  void grow(const Tiling& start, std::vector<Candidate>& grown) const {
-    for (Tiling last{.strip = 0}; const int cells : {1, 4, 16}) {
-      const Tiling seed = with_contiguous_cells(start, cells);
-      if (seed == std::exchange(last, seed)) continue;
-      grown.push_back(grow(seed));
-      if (task_.result) grown.push_back(grow(with_whole_filters(seed)));
-    }
-  }
-
-  // Doubles the tile that gains the most, for as long as any fits.
-  Candidate grow(const Tiling& start) const {
-    Candidate best, current;
-    try_tiling(start, current);
-    while (current.cycles() < 2 * best.cycles() && current.cycles() < kNever) {
-      if (current.cycles() < best.cycles()) best = current;
-      const Tiling from = std::exchange(current, {}).layout.tiling;
+  // Doubles, again and again, the tile that saves the most copying.
+  Candidate grow(Tiling tiling) const {
+    Candidate best;
+    for (std::vector<Tiling> small;;) {
+      Tiling next = tiling;
+      double least = kNever, cells = 0;
       for (int move = 0; move < kMoves; ++move) {
-        if (Tiling tiling = from; recut(tiling, move, 0.5)) try_tiling(tiling, current);
+        Tiling trial = tiling;
+        if (!recut(trial, move, 0.5)) continue;
+        const auto [size, cost] = cells_and_cost(trial);
+        if (cost < least) least = cost, cells = size, next = trial;
       }
+      if (cells >= kFewestCells) {
+        try_tiling(tiling, best);
+      } else {
+        small.push_back(tiling);
+      }
+      if (least == kNever || cells > kMostCells) {
+        for (; best.cycles() == kNever && !small.empty(); small.pop_back())
+          try_tiling(small.back(), best);
+        return best;
+      }
+      tiling = next;
     }
-    return best;
   }
 
-  // Trades one tile's size against another's, while that gains.
+  // Halves or doubles one tile at a time, while that gains.
   void refine(Candidate& best) const {
-    for (double before = kNever; best.cycles() < 0.99 * before;) {
+    double before = kNever;
+    for (int round = 0; round < kRefinements && best.cycles() < 0.99 * before; ++round) {
       before = best.cycles();
-      const Tiling from = best.layout.tiling;
-      for (const double scale : {2.0, 1.3}) {
-        for (int larger = -1; larger < kMoves; ++larger) {
-          Tiling grown = from;
-          if (larger >= 0 && !recut(grown, larger, 1 / scale)) continue;
-          if (larger >= 0) try_tiling(grown, best);
-          for (int smaller = 0; smaller < kMoves; ++smaller) {
-            Tiling tiling = grown;
-            if (smaller != larger && recut(tiling, smaller, scale)) try_tiling(tiling, best);
-          }
-        }
+      for (int move = 0; move < 2 * kMoves; ++move) {
+        Tiling tiling = best.layout.tiling;
+        if (recut(tiling, move / 2, move % 2 == 0 ? 2 : 0.5)) try_tiling(tiling, best);
       }
     }
+  }
+
+  // Doubles one tile at the cost of another, for a block that has no room to grow.
+  void trade(Candidate& best) const {
+    const double before = best.cycles();
+    for (int move = 0; move < kMoves * kMoves; ++move) {
+      const int larger = move / kMoves, smaller = move % kMoves;
+      Tiling tiling = best.layout.tiling;
+      if (larger != smaller && recut(tiling, larger, 0.5) && recut(tiling, smaller, 2))
+        try_tiling(tiling, best);
+    }
+    if (best.cycles() < before) refine(best);
   }
 
   static Grid grid_of(const GeneralLayout& layout, int slots) {
@@ -171,8 +199,8 @@ class Tiler {
     GeneralLayout& layout = candidate.layout;
     candidate.estimate.cycles = kNever;
     if (!lay_out(product_, tiling, layout)) return;
-    const int resident = device_.resident_blocks(
-        grid_of(layout, 1), general_registers(product_.cell_bytes, tiling.strip));
+    const int registers = general_registers(product_.cell_bytes, tiling.strip);
+    const int resident = device_.resident_blocks(grid_of(layout, 1), registers);
     if (resident == 0) return;
     const int64_t wave = int64_t{resident} * device_.sms;
     int64_t slots = 1;
@@ -182,8 +210,10 @@ class Tiler {
       slots = std::clamp<int64_t>(slots, 1, std::min<int64_t>(layout.rounds, task_.max_slots));
     }
     candidate.slots = static_cast<int>(slots);
-    candidate.estimate =
-        general_estimate(task_, product_, layout, candidate.slots, resident, device_);
+    candidate.estimate = estimate(
+        {general_demand(product_, layout, candidate.slots), grid_of(layout, candidate.slots),
+         registers, task_.bytes(), task_.result ? 0 : task_.finish_terms(candidate.slots)},
+        device_);
   }
 
   const Task& task_;

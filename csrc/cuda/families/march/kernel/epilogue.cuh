@@ -13,22 +13,6 @@ struct Round {
   bool last;
 };
 
-// Taps that only ever meet padding have no sums, so a block that stores dw itself zeroes it first.
-template <typename T>
-DWCONV3D_INLINE void zero_cropped_taps(const MarchParams& p, void* sums, const Assignment& job) {
-  const Correlation& map = p.map;
-  const int per_filter = map.order.per_filter;
-  if (!p.reduction.is_final ||
-      map.axes[0].taps * map.axes[1].taps * map.axes[2].taps == per_filter) {
-    return;
-  }
-#pragma unroll 1
-  for (int i = thread_index(); i < job.filters * per_filter; i += thread_count()) {
-    store_sum<T>(p.reduction, map.float_parameters, sums, job.first_filter * per_filter + i, 0,
-                 true);
-  }
-}
-
 // Called by the whole block. stage(first depth tap, taps, with_bias) puts a worker's sums for those
 // taps in the scratch, as the values [tap][row][column] and then the bias.
 template <typename T, int kIndex, int kFirst = 0, typename Stage>
@@ -41,7 +25,8 @@ DWCONV3D_INLINE void reduce_sums(const MarchParams& p, const Buffers& buffers,
   const Correlation& map = p.map;
   const int first_tap = job.tap_chunk * p.depth.chunk_taps;
   const int depth_taps = smaller(p.depth.chunk_taps, map.axes[0].taps - first_tap);
-  if (kFirst == 0 && round.last) zero_cropped_taps<T>(p, buffers.weight_sums, job);
+  if (kFirst == 0 && round.last)
+    zero_cropped_taps<T>(map, p.reduction, buffers.weight_sums, job.first_filter, job.filters);
   void* const weight_sums =
       slot_of(buffers.weight_sums, job.slot, map.filters * map.order.per_filter);
   void* const bias_sums = slot_of(buffers.bias_sums, job.slot, map.filters);
@@ -50,7 +35,7 @@ DWCONV3D_INLINE void reduce_sums(const MarchParams& p, const Buffers& buffers,
     const bool is_bias = kFirst == 0 && value == kWeights;
     const int kd = kFirst + value / kPlaneTaps;
     const int kh = value % kPlaneTaps / kTapColumns, kw = value % kTapColumns;
-    wanted = wanted && (is_bias || (kd < depth_taps && kw < map.axes[2].taps));
+    wanted = wanted && (is_bias || kd < depth_taps);
 
     // The same thread has the same sum in every round.
     const int place = is_bias ? kFilterValues - 1 : kFirst * kPlaneTaps + value;

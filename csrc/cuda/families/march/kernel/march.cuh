@@ -8,10 +8,10 @@
 
 #include <type_traits>
 
+#include "cuda/common/weights.cuh"
 #include "cuda/families/march/kernel/mover.cuh"
 #include "cuda/families/march/kernel/schedule.cuh"
 #include "cuda/families/march/kernel/stencil.cuh"
-#include "cuda/families/march/kernel/tensor_core.cuh"
 
 namespace dwconv3d::cuda {
 
@@ -19,7 +19,7 @@ template <int kLookahead>
 DWCONV3D_INLINE void zero_stages(const MarchParams& p) {
   // The first warp has the ticks to tabulate.
 #pragma unroll 1
-  for (int at = (thread_count() - 1 - thread_index()) * 16; at < p.zero_bytes;
+  for (int at = (thread_count() - 1 - thread_index()) * 16; at < p.source.offset;
        at += thread_count() * 16) {
 #pragma unroll
     for (int stage = 0; stage <= kLookahead; ++stage) {
@@ -43,16 +43,21 @@ template <int kIndex, typename T>
 DWCONV3D_INLINE void march_item(const MarchParams& p, const Buffers& buffers, const Assignment& job,
                                 int index) {
   constexpr Spec kSpec = specs::kList[kIndex];
-  constexpr bool kTensor = kSpec.engine == Engine::kTensor;
   constexpr bool kResult = kSpec.has_result(), kSums = kSpec.has_sums();
-  constexpr int kLookahead = kSpec.lookahead(), kSourceChunk = kSpec.source_chunk();
+  constexpr int kLookahead = kSpec.lookahead();
   constexpr int kSourceSteps = kSpec.source_steps(kBytesOf<T>),
                 kResultSteps = kSpec.result_steps(kBytesOf<T>);
-  using Worker = std::conditional_t<kTensor, TensorCoreWorker<kIndex, T>, Stencil<kIndex, T>>;
+  using Worker = Stencil<kIndex, T>;
 
   // Set-up. A launch for sums alone may use an instance that makes results too.
-  const Place place(p, job, thread_index() / (kTensor ? kWarp : 1));
-  Parameters<kIndex, T> parameters(p, buffers, job, place);
+  const Place place(p, job, thread_index());
+  WeightRows<T, kSpec.depth_taps, kSpec.h.taps, kSpec.w.taps, kSpec.weight_batch(), true> weights(
+      p.map, kResult ? buffers.weight : nullptr, job.first_filter, job.filters);
+  PendingParameter<T> bias;
+  if constexpr (!kSums) {
+    bias.load(buffers.bias, job.first_filter + place.filter, p.map.float_parameters,
+              place.busy && buffers.bias != nullptr);
+  }
   const Item item(p, index);
   const Corner source_corner(p.source, job, item), result_corner(p.result, job, item);
   build_ticks<kSpec.depth_taps, kResult, kSums>(
@@ -64,7 +69,7 @@ DWCONV3D_INLINE void march_item(const MarchParams& p, const Buffers& buffers, co
   zero_stages<kLookahead>(p);
   const Route source_route(p, p.source, source_corner, kBytesOf<T>);
   const Route result_route(p, p.result, result_corner, kBytesOf<T>);
-  if constexpr (kResult) Worker::share_weights(p, parameters);
+  if constexpr (kResult) Worker::share_weights(p, weights);
   barrier();
 
   // Starts the copies into an input stage for one tick, and empties the result stage of another.
@@ -79,7 +84,7 @@ DWCONV3D_INLINE void march_item(const MarchParams& p, const Buffers& buffers, co
     const auto in_steps = [&](auto source_steps, auto result_steps) {
       constexpr int kSource = decltype(source_steps)::value;
       [[maybe_unused]] constexpr int kOthers = decltype(result_steps)::value;
-      fetch_tile<T, kSource, kSourceChunk>(p.source, source_route, buffers.source, source);
+      fetch_tile<T, kSource>(p.source, source_route, buffers.source, source);
       if constexpr (kSums) fetch_tile<T, kOthers>(p.result, result_route, buffers.partner, partner);
       commit_copies();
       if constexpr (Drains::value) {
@@ -92,8 +97,7 @@ DWCONV3D_INLINE void march_item(const MarchParams& p, const Buffers& buffers, co
     } else {
       in_steps(std::integral_constant<int, kLoop>{}, std::integral_constant<int, kLoop>{});
     }
-    if constexpr (Drains::value && !kTensor)
-      drain_ends<T>(p.result, result_route, buffers.result, result);
+    if constexpr (Drains::value) drain_ends<T>(p.result, result_route, buffers.result, result);
   };
 
   // Prologue: fill the pipeline, and set the workers up while those copies are in flight.
@@ -101,7 +105,7 @@ DWCONV3D_INLINE void march_item(const MarchParams& p, const Buffers& buffers, co
 #pragma unroll 1
   for (int i = 0; i < lookahead; ++i)
     copy(Tick::read(p.ticks + i * kTickBytes), i * p.input_bytes, {}, 0, std::false_type{});
-  Worker worker(p, job, place, source_corner, result_corner, parameters.bias());
+  Worker worker(p, job, place, source_corner, result_corner, bias.value(p.map.float_parameters));
 
   // Main loop. `input` and `output` are the stages that the last tick used.
   int input = lookahead * p.input_bytes, output = p.results, at = p.ticks;
@@ -132,14 +136,10 @@ DWCONV3D_INLINE void march_item(const MarchParams& p, const Buffers& buffers, co
     worker.reduce(p, buffers, job, {.first = index == job.slot, .last = !more});
     if (more) barrier();
   }
-  if constexpr (kTensor && kResult) {
-    barrier();
-    worker.repair(p, buffers);
-  }
 }
 
 template <int kIndex>
-constexpr int kRegistersOf = specs::kList[kIndex].register_cap(kIsSm90);
+constexpr int kRegistersOf = specs::kList[kIndex].register_cap(kArchitecture == 90);
 
 template <int kIndex, typename T>
 DWCONV3D_KERNEL(kRegistersOf<kIndex>)

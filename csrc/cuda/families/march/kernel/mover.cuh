@@ -192,7 +192,7 @@ struct Transfer {
 
 // Starts copying a tile of a plane into a stage. Ragged spans bring some of their neighbours along.
 // Unrolled, it has no branch, so that the copies of a tick overlap each other's latencies.
-template <typename T, int kSteps, int kChunk = kWidestChunk>
+template <typename T, int kSteps>
 DWCONV3D_INLINE void fetch_tile(const Tile& tile, const Route& route, const void* tensor,
                                 const Transfer& transfer) {
   if (kSteps == kLoop && !transfer.wanted) return;
@@ -203,7 +203,7 @@ DWCONV3D_INLINE void fetch_tile(const Tile& tile, const Route& route, const void
                                              tile.shift_mask),
                                   begin - lead, transfer.wanted ? route.room + lead : 0};
   if constexpr (kSteps != kLoop) {
-    fetch_chunks<kChunk, kSteps>(tile, chunks);
+    fetch_chunks<16, kSteps>(tile, chunks);
   } else if (tile.chunk_bytes == 16 && !tile.overhangs) {
     fetch_chunks<16>(tile, chunks);
   } else if (tile.chunk_bytes == 8) {

@@ -1,4 +1,4 @@
-// Where an FMA worker finds its cells of a tile in shared memory.
+// Where a worker finds its cells of a tile in shared memory.
 //
 // Tiles hold no padding. A row outside the tensor is read from the stage's zeros, and a column
 // outside it is masked as it is converted.

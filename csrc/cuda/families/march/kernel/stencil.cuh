@@ -1,4 +1,4 @@
-// The march kernel's FMA worker.
+// The march kernel's worker.
 //
 // A thread owns a small tile of one filter's results at every depth tap. It reads its window of the
 // source plane once and uses each cell for all depth taps: into the accumulators, and against the
@@ -6,7 +6,6 @@
 #pragma once
 
 #include "cuda/families/march/kernel/epilogue.cuh"
-#include "cuda/families/march/kernel/parameters.cuh"
 #include "cuda/families/march/kernel/patch.cuh"
 #include "cuda/families/march/kernel/schedule.cuh"
 
@@ -18,9 +17,9 @@ class Stencil {
   static constexpr Spec kSpec = specs::kList[kIndex];
 
   // Converts the block's weights into shared memory, as [filter][depth tap][row][column].
-  DWCONV3D_INLINE static void share_weights(const MarchParams& p,
-                                            Parameters<kIndex, T>& parameters) {
-    parameters.for_rows([&](int filter, int kd, int kh, const auto& taps) {
+  template <typename Rows>
+  DWCONV3D_INLINE static void share_weights(const MarchParams& p, Rows& rows) {
+    rows.for_each([&](int filter, int kd, int kh, const auto& taps) {
       const int first = filter * kWeightPitch + kd * kWeightPlane + kh * kTapColumns;
 #pragma unroll
       for (int kw = 0; kw < kTapColumns; ++kw) store_float(p.weights + (first + kw) * 4, taps[kw]);
@@ -80,12 +79,13 @@ class Stencil {
 
  private:
   static constexpr bool kResult = kSpec.has_result(), kSums = kSpec.has_sums();
-  static constexpr bool kWeightsInRegisters = kSpec.engine == Engine::kRegisters;
+  static constexpr bool kWeightsInRegisters = !kSpec.streams_weights;
   static constexpr int kDepthTaps = kSpec.depth_taps, kPlaneTaps = kSpec.plane_taps();
   static constexpr int kRows = kSpec.h.tile, kColumns = kSpec.w.tile;
   static constexpr int kTapRows = kSpec.h.taps, kTapColumns = kSpec.w.taps;
   static constexpr int kWindowRows = kSpec.h.window(), kWindowColumns = kSpec.w.window();
-  static constexpr int kBatchRows = kSpec.batch_rows(kIsSm90), kValues = kSpec.reduced_values();
+  static constexpr int kBatchRows = kSpec.batch_rows(kArchitecture == 90),
+                       kValues = kSpec.reduced_values();
   static constexpr int kWeightPlane = kSpec.weight_plane(), kWeightPitch = kSpec.weight_pitch();
   // Beside sums, results leave as soon as they are done, so that the first tap can have their
   // registers. Otherwise the compiler moves both round at every tick.
@@ -107,7 +107,7 @@ class Stencil {
 
   DWCONV3D_INLINE void place_window(const MarchParams& p, const Place& place,
                                     const Corner& corner) {
-    constexpr PlaneAxis kH = kSpec.h, kW = kSpec.w;
+    constexpr StencilAxis kH = kSpec.h, kW = kSpec.w;
     const AxisMap &h = p.map.axes[1], &w = p.map.axes[2];
     const Tile& tile = p.source;
     const int offset = place.offset(tile);
@@ -210,7 +210,7 @@ class Stencil {
   }
 
   DWCONV3D_INLINE void add_own(const Window& window, int first, int end) {
-    constexpr PlaneAxis kH = kSpec.h, kW = kSpec.w;
+    constexpr StencilAxis kH = kSpec.h, kW = kSpec.w;
     keep_branch();
     float sums[kW.own()] = {};
 #pragma unroll
@@ -226,7 +226,7 @@ class Stencil {
 
   // Every product of one depth tap with the window's rows from `first` to `end`.
   DWCONV3D_INLINE void meet_rows(const Window& window, int first, int end, int kd) {
-    constexpr PlaneAxis kH = kSpec.h, kW = kSpec.w;
+    constexpr StencilAxis kH = kSpec.h, kW = kSpec.w;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
 #pragma unroll
@@ -272,7 +272,7 @@ class Stencil {
   }
 
   DWCONV3D_INLINE static constexpr bool is_reached(int i, int j) {
-    constexpr PlaneAxis kH = kSpec.h, kW = kSpec.w;
+    constexpr StencilAxis kH = kSpec.h, kW = kSpec.w;
     return kH.reached(i) && kW.reached(j);
   }
 

@@ -25,22 +25,14 @@ struct Usage {
   int period = 1;
 };
 
-int first_owned(const PlaneAxis& axis, const AxisMap& map) {
-  return floor_div(axis.lead() * map.dilation - map.pad, axis.input_dilation);
-}
-
-Usage source_usage(const PlaneAxis& axis, const AxisMap& map, bool skip_gaps) {
-  Usage usage{map.sources, first_owned(axis, map) + axis.first() * map.dilation, axis.own(),
-              axis.last() - axis.first() + 1};
+Usage source_usage(const StencilAxis& axis, const AxisMap& map, bool skip_gaps) {
+  Usage usage{map.sources, axis.source_origin(map), axis.own(), axis.last() - axis.first() + 1};
   if (axis.has_gaps() && skip_gaps) usage.run = axis.taps, usage.period = axis.stride;
   return usage;
 }
 
-// With an input dilation, workers start on a source element, so their first results may lie before
-// the tensor.
-Usage result_usage(const PlaneAxis& axis, const AxisMap& map) {
-  const int origin = first_owned(axis, map) * axis.input_dilation + map.pad - axis.lead();
-  return {map.results, axis.input_dilation == 1 ? 0 : origin, axis.tile, axis.tile};
+Usage result_usage(const StencilAxis& axis, const AxisMap& map) {
+  return {map.results, axis.result_origin(map), axis.tile, axis.tile};
 }
 
 TileAxis tile_axis(const Usage& usage, const AxisShape& shape, int dilation, int64_t stride) {
@@ -77,6 +69,15 @@ int span_alignment(const Tile& tile, int alignment) {
     if (!whole) bits |= axis->origin * stride | axis->step * stride | axis->cells * stride;
   }
   return static_cast<int>(bits & -bits);
+}
+
+// The most bytes in one of a tile's spans.
+int span_bytes(const Tile& tile, int element_bytes) {
+  int64_t bytes = element_bytes;
+  for (const TileAxis* axis : {&tile.channel, &tile.column, &tile.row}) {
+    if (axis->in_span) bytes += (std::min(axis->cells, axis->size) - 1) * axis->global_stride;
+  }
+  return static_cast<int>(std::min(bytes, kMaxTileBytes));
 }
 
 // Long spans are copied along their length. Short ones have a thread for every chunk of a few rows.
@@ -177,13 +178,6 @@ void stack(const MarchParams& p, const Padding& padding, Tile& tile) {
   }
 }
 
-// ldmatrix reads eight rows of 16 bytes at once, so rows are an odd number of those apart.
-void stack_for_tensor_cores(const MarchParams& p, int columns, Tile& tile) {
-  const int cells = std::exchange(tile.column.cells, columns);
-  stack(p, {0, 1 - columns / kStripColumns % 2, 0, 0}, tile);
-  tile.column.cells = cells;
-}
-
 // The mean over a block's warps of the wavefronts that one element for each worker takes.
 double wavefronts(const MarchParams& p, const Tile& tile) {
   struct WorkerLoop {
@@ -242,7 +236,7 @@ double spread(const MarchParams& p, Tile& tile) {
 }
 
 Tile outline_tile(const MarchParams& p, const BlockShape& shape, const View& view,
-                  const Usage& rows, const Usage& columns, bool tensor_cores) {
+                  const Usage& rows, const Usage& columns) {
   const Correlation& map = p.map;
   const int bytes = element_bytes(map.dtype);
   const int channels = map.filters / view.share, own = ceil_div(shape.filters, view.share);
@@ -263,57 +257,27 @@ Tile outline_tile(const MarchParams& p, const BlockShape& shape, const View& vie
   // A span takes in an axis if it has the whole of the one before.
   tile.channel.in_span = map.channels_last;
   tile.column.in_span = tile.column.period == 1 && (!map.channels_last || own == channels);
-  tile.row.in_span =
-      tile.column.in_span && shape.w.tiles == 1 && tile.row.period == 1 && !tensor_cores;
-  tile.steps_rows = tensor_cores || !tile.column.in_span;
+  tile.row.in_span = tile.column.in_span && shape.w.tiles == 1 && tile.row.period == 1;
+  tile.steps_rows = !tile.column.in_span;
   return tile;
-}
-
-// A band narrower than the widest may sit anywhere in its window, which buys alignment.
-void align_band(const Spec& spec, MarchParams& p) {
-  TileAxis& column = p.source.column;
-  const AxisMap& w = p.map.axes[2];
-  p.band_shift = 0;
-  for (int chunk = kStripColumns; chunk > 1 && column.period == 1; chunk /= 2) {
-    const int margin = floor_mod(column.origin, chunk);
-    if (margin > spec.w.taps - w.taps) continue;
-    p.band_shift = margin;
-    column.origin -= margin;
-    column.cells = round_up(column.cells + margin, chunk);
-    break;
-  }
 }
 
 }  // namespace
 
-int threads_of(const Spec& spec, const BlockShape& shape) {
-  const int working = shape.workers() * (spec.engine == Engine::kTensor ? kWarp : 1);
-  return std::max(round_up(working, kWarp), shape.least_threads);
-}
-
-int workers_needed(const PlaneAxis& axis, const AxisMap& map) {
+int workers_needed(const StencilAxis& axis, const AxisMap& map) {
   return ceil_div(ceil_div(map.results - result_usage(axis, map).origin, map.dilation), axis.tile);
 }
 
-bool has_whole_vectors(const PlaneAxis& axis, const Correlation& map, int alignment) {
+bool has_whole_vectors(const StencilAxis& axis, const Correlation& map, int alignment) {
   const AxisMap& w = map.axes[2];
   return !map.channels_last && w.dilation == 1 && w.pad == axis.lead() &&
          w.sources % axis.own() == 0 && w.results == int64_t{w.sources} / axis.own() * axis.tile &&
          alignment >= std::max(axis.own(), axis.tile) * element_bytes(map.dtype);
 }
 
-int span_bytes(const Tile& tile, int element_bytes) {
-  int64_t bytes = element_bytes;
-  for (const TileAxis* axis : {&tile.channel, &tile.column, &tile.row}) {
-    if (axis->in_span) bytes += (std::min(axis->cells, axis->size) - 1) * axis->global_stride;
-  }
-  return static_cast<int>(std::min(bytes, kMaxTileBytes));
-}
-
 bool fit_tiles(const Spec& spec, const BlockShape& shape, int alignment, MarchParams& p) {
   const Correlation& map = p.map;
   const AxisMap &h = map.axes[1], &w = map.axes[2];
-  const bool tensor = spec.engine == Engine::kTensor;
   const auto split = [](const AxisShape& axis, int dilation) {
     return PlaneSplit{SmallDivider(axis.workers()), SmallDivider(axis.phases),
                       Divider(dilation / axis.phases), Divider(axis.tiles)};
@@ -327,67 +291,47 @@ bool fit_tiles(const Spec& spec, const BlockShape& shape, int alignment, MarchPa
   p.samples = shape.samples;
   p.filters = shape.filters;
 
-  const Usage columns = tensor ? Usage{w.sources, -w.pad, spec.w.tile, spec.w.tile + w.taps - 1}
-                               : source_usage(spec.w, w, map.channels_last);
-  p.source = outline_tile(p, shape, map.source, source_usage(spec.h, h, true), columns, tensor);
-  p.result =
-      outline_tile(p, shape, map.result, result_usage(spec.h, h), result_usage(spec.w, w), tensor);
-  if (tensor) align_band(spec, p);
-
+  p.source = outline_tile(p, shape, map.source, source_usage(spec.h, h, true),
+                          source_usage(spec.w, w, map.channels_last));
+  p.result = outline_tile(p, shape, map.result, result_usage(spec.h, h), result_usage(spec.w, w));
   for (Tile* tile : {&p.source, &p.result}) {
-    // Short spans lie at fixed places, so a span's start must be aligned even in the padding.
-    const int origin = tile->column.in_span ? tile->column.origin * element_bytes(map.dtype) : 0;
-    const int chunk = tile == &p.source ? spec.source_chunk() : kWidestChunk;
-    if (!share_copies(p, threads_of(spec, shape), tensor ? alignment | origin | chunk : alignment,
-                      *tile))
-      return false;
-    if (tensor) {
-      const int halo = tile == &p.source ? spec.w.taps - 1 : 0;
-      stack_for_tensor_cores(p, shape.w.groups * spec.w.tile + halo, *tile);
-    } else {
-      stack(p, {}, *tile);
-    }
+    if (!share_copies(p, shape.threads(), alignment, *tile)) return false;
+    stack(p, {}, *tile);
     if (tile->bytes == kMaxTileBytes) return false;
   }
-  const auto unrolls = [](const Tile& tile, int chunk, int steps) {
-    return tile.chunk_bytes == chunk && !tile.overhangs && tile.steps <= steps;
+  const auto unrolls = [](const Tile& tile, int steps) {
+    return tile.chunk_bytes == kWidestChunk && !tile.overhangs && tile.steps <= steps;
   };
   const int bytes = element_bytes(map.dtype);
-  p.unrolled_copies = unrolls(p.source, spec.source_chunk(), spec.source_steps(bytes)) &&
-                      unrolls(p.result, kWidestChunk, spec.result_steps(bytes));
+  p.unrolled_copies =
+      unrolls(p.source, spec.source_steps(bytes)) && unrolls(p.result, spec.result_steps(bytes));
   return true;
 }
 
-BankConflicts spread_over_banks(const Spec& spec, MarchParams& p) {
-  if (spec.engine == Engine::kTensor) return {};
+BankConflicts spread_over_banks(MarchParams& p) {
   return {spread(p, p.source), spread(p, p.result)};
 }
 
 int map_shared_memory(const Spec& spec, int threads, bool several_rounds, MarchParams& p) {
-  const bool tensor = spec.engine == Engine::kTensor;
-  // Tensor cores read padding from the tile, and FMA workers from a row of zeros before it.
+  // Workers read padding from a row of zeros before the tile.
   const int zero_row =
       std::max((spec.w.window() - 1) * p.source.worker_columns.cell_stride,
                spec.has_sums() ? (spec.w.tile - 1) * p.result.worker_columns.cell_stride : 0);
-  p.source.offset = tensor ? 0 : round_up(zero_row + kWidestChunk, kWidestChunk);
+  p.source.offset = round_up(zero_row + kWidestChunk, kWidestChunk);
   p.partner_offset = p.source.offset + p.source.bytes;
   p.input_bytes = p.partner_offset + (spec.has_sums() ? p.result.bytes : 0);
-  p.zero_bytes = tensor ? p.input_bytes : p.source.offset;
   p.results = (p.lookahead + 1) * p.input_bytes;
 
   int end = p.results + (spec.has_result() ? 2 * p.result.bytes : 0);
   const auto take = [&](int bytes) { return std::exchange(end, end + round_up(bytes, 16)); };
   if (spec.has_sums()) {
-    const int ranks =
-        p.samples * p.h.workers.value * p.w.workers.value * (tensor ? kStripColumns : 1);
+    const int ranks = p.samples * p.h.workers.value * p.w.workers.value;
     p.reduction = plan_reduction(p.filters, ranks, spec.reduced_values(), threads);
     end = std::max(end, round_up(p.reduction.scratch_bytes, 16));
     p.reduction.totals =
         take(several_rounds * p.filters * (spec.depth_taps * spec.plane_taps() + 1) * 4);
   }
-  const int filter_bytes =
-      tensor ? spec.depth_taps * spec.h.taps * kBandCells * 2 : spec.weight_pitch() * 4;
-  p.weights = take(spec.has_result() ? p.filters * filter_bytes : 0);
+  p.weights = take(spec.has_result() ? p.filters * spec.weight_pitch() * 4 : 0);
   return p.ticks = end;
 }
 

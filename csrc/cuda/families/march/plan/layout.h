@@ -30,6 +30,7 @@ struct BlockShape {
   int sibling_lanes() const { return static_cast<int>(std::bit_ceil<unsigned>(siblings)); }
   int ranks() const { return samples * h.workers() * w.workers(); }
   int workers() const { return filters / siblings * sibling_lanes() * ranks(); }
+  int threads() const { return std::max(round_up(workers(), kWarp), least_threads); }
   bool operator==(const BlockShape&) const = default;
 };
 
@@ -39,25 +40,20 @@ struct BankConflicts {
   double result = 1;
 };
 
-int threads_of(const Spec& spec, const BlockShape& shape);
-
 // Workers that an axis of the plane needs in one phase of its dilation.
-int workers_needed(const PlaneAxis& axis, const AxisMap& map);
+int workers_needed(const StencilAxis& axis, const AxisMap& map);
 
 // Whether workers' own columns are aligned vectors that tile the rows of both tensors.
-bool has_whole_vectors(const PlaneAxis& axis, const Correlation& map, int alignment);
+bool has_whole_vectors(const StencilAxis& axis, const Correlation& map, int alignment);
 
 // Sets the workers' digits and both tiles, given p.map. Fails if the block has too few threads to
 // copy a tile, or the tile is absurdly large.
 bool fit_tiles(const Spec& spec, const BlockShape& shape, int alignment, MarchParams& p);
 
 // Pads the tiles' strides to spread a warp's workers over the banks.
-BankConflicts spread_over_banks(const Spec& spec, MarchParams& p);
+BankConflicts spread_over_banks(MarchParams& p);
 
 // Places everything but the ticks, whose offset it returns.
 int map_shared_memory(const Spec& spec, int threads, bool several_rounds, MarchParams& p);
-
-// The most bytes in one of a tile's spans.
-int span_bytes(const Tile& tile, int element_bytes);
 
 }  // namespace dwconv3d::cuda

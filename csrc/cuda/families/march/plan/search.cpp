@@ -22,22 +22,18 @@ bool addressable(const Correlation& map, const View& view) {
          view.axes[0] <= kMaxIndex / element_bytes(map.dtype);
 }
 
-bool matches(const PlaneAxis& axis, const AxisMap& map) {
+bool matches(const StencilAxis& axis, const AxisMap& map) {
   return axis.taps == map.taps && axis.stride == map.stride &&
          axis.input_dilation == map.input_dilation;
 }
 
 bool suits(const Spec& spec, const Task& task) {
-  const AxisMap &d = task.map.axes[0], &w = task.map.axes[2];
+  const auto& [d, h, w] = task.map.axes;
+  if (!is_compiled(spec, element_bytes(task.map.dtype))) return false;
   if (spec.has_sums() != task.weight_sums || (task.result && !spec.has_result())) return false;
-  if (!matches(spec.h, task.map.axes[1])) return false;
+  if (!matches(spec.h, h) || !matches(spec.w, w)) return false;
   if (task.result && task.map.result.share > 1 && !spec.joins_siblings()) return false;
   if (spec.vectors && !has_whole_vectors(spec.w, task.map, task.alignment)) return false;
-  if (spec.engine == Engine::kTensor) {
-    if (w.taps < 5 || w.taps > spec.w.taps || !w.is_unstrided() || !d.is_unstrided()) return false;
-  } else if (!matches(spec.w, w)) {
-    return false;
-  }
   return d.taps <= spec.depth_taps || !task.result;
 }
 
@@ -51,12 +47,12 @@ BiasSum bias_sum(const Spec& spec, const Task& task, const MarchParams& p) {
   const AxisMap& d = p.map.axes[0];
   const int tap = std::min(floor_div(d.pad, d.dilation), d.taps - d.stride);
   const int start = tap * d.dilation - d.pad, chunk = tap / p.depth.chunk_taps;
-  const auto covers = [](const PlaneAxis& axis, const TileAxis& tile, const AxisMap& map,
+  const auto covers = [](const StencilAxis& axis, const TileAxis& tile, const AxisMap& map,
                          int tiles) {
     const int own = tile.origin - axis.first() * map.dilation;
     return own <= 0 && own + tiles * tile.step >= tile.size;
   };
-  const bool covered = spec.engine != Engine::kTensor && spec.sees_own() && tap >= 0 &&
+  const bool covered = spec.sees_own() && tap >= 0 &&
                        (tap + d.stride - 1) / p.depth.chunk_taps == chunk &&
                        start + d.results * d.stride > (d.sources - 1) * d.input_dilation &&
                        covers(spec.h, p.source.row, p.map.axes[1], p.h.tiles.value) &&
@@ -70,9 +66,9 @@ class Splitter {
   Splitter(int instance, const Task& task, const Device& device)
       : instance_(instance),
         spec_(specs::kList[instance]),
-        tensor_(spec_.engine == Engine::kTensor),
         task_(task),
-        device_(device) {
+        device_(device),
+        bytes_(task.bytes()) {
     const AxisMap& d = task.map.axes[0];
     p_.map = task.map;
     DepthSplit& split = p_.depth;
@@ -97,22 +93,20 @@ class Splitter {
   double try_shape(BlockShape shape, bool in_full) {
     const Correlation& map = p_.map;
     while (!fit_tiles(spec_, shape, task_.alignment, p_)) {
-      shape.least_threads = 2 * threads_of(spec_, shape);
-      // A tensor-core worker has no way to stay idle.
-      if (tensor_ || shape.least_threads > kMaxThreads) return kNever;
+      shape.least_threads = 2 * shape.threads();
+      if (shape.least_threads > kMaxThreads) return kNever;
     }
-    threads_ = threads_of(spec_, shape);
+    threads_ = shape.threads();
     in_full_ = in_full;
     p_.groups = Divider(ceil_div(map.filters, shape.filters));
     p_.depth.worker_samples = static_cast<int>(map.batch / shape.samples);
-    const BankConflicts conflicts = in_full ? spread_over_banks(spec_, p_) : guess_conflicts();
+    const BankConflicts conflicts = in_full ? spread_over_banks(p_) : guess_conflicts();
 
     cycles_ = kNever;
     p_.lookahead = 1;
     map_shared_memory(spec_, threads_, false, p_);
     const MarchCost cost(spec_, task_, p_, conflicts, threads_, device_);
-    const int most = cost.useful_lookahead();
-    for (p_.lookahead = most; p_.lookahead > 0; --p_.lookahead) {
+    for (p_.lookahead = cost.most_lookahead(); p_.lookahead > 0; --p_.lookahead) {
       try_splits(cost);
       if (!in_full && cycles_ < kNever && p_.results <= device_.shared_per_sm * threads_ / 768)
         break;
@@ -122,7 +116,7 @@ class Splitter {
 
   // Neighbouring workers that are several words apart cannot use every bank.
   BankConflicts guess_conflicts() const {
-    if (p_.map.channels_last || tensor_) return {};
+    if (p_.map.channels_last) return {};
     const auto guess = [&](const PlaneSplit& split, const Tile& tile) {
       return 0.4 + std::max(1, tile.worker_columns.group_stride / split.worker_phases.value / 4);
     };
@@ -136,7 +130,7 @@ class Splitter {
     const int terms =
         spec_.h.tile * spec_.w.tile / (spec_.h.input_dilation * spec_.w.input_dilation);
     int most = (kMaxTicks - spec_.depth_taps) / d.stride;
-    if (spec_.has_sums()) most = std::min(most, tensor_ ? kMaxTensorPlanes : kMaxChain / terms);
+    if (spec_.has_sums()) most = std::min(most, kMaxChain / terms);
     const auto shrink = [&](int n) {
       return std::min(n - 1, in_full_ ? n * 3 / 4 : ceil_div(n, 2));
     };
@@ -189,17 +183,17 @@ class Splitter {
                       p_.lookahead + 1;
     const Grid grid{int64_t{p_.slots} * p_.groups.value * split.tap_chunks.value, threads_,
                     map_shared_memory(spec_, threads_, rounds > 1, p_) + ticks * kTickBytes};
-    const int resident =
-        device_.resident_blocks(grid, spec_.register_cap(device_.architecture == 90));
+    const int registers = spec_.register_cap(device_.architecture == 90);
+    const int resident = device_.resident_blocks(grid, registers);
     if (resident == 0) return 0;
 
     // Cropped taps are zeroed by the one block that has all the others.
     const bool cropped = tap_count(p_.map) < p_.map.order.per_filter;
     p_.reduction.is_final =
         spec_.has_sums() && p_.slots == 1 && (!cropped || split.tap_chunks.value == 1);
-    Estimate estimate = cost.estimate(p_, grid, resident);
-    if (spec_.has_sums() && !p_.reduction.is_final)
-      estimate.cycles += finish_cycles(p_.map, p_.slots, device_);
+    const int finished = spec_.has_sums() && !p_.reduction.is_final ? p_.slots : 0;
+    const Estimate estimate = cuda::estimate(
+        {cost.block_demand(p_), grid, registers, bytes_, task_.finish_terms(finished)}, device_);
     if (estimate.cycles >= cycles_) return resident;
     cycles_ = estimate.cycles;
     if (!in_full_) return resident;
@@ -213,16 +207,15 @@ class Splitter {
                    .weight_slots = spec_.has_sums() ? p_.slots : 0,
                    .bias_slots = p_.bias.tap_chunk >= 0 ? p_.slots : 0,
                    .is_final = p_.reduction.is_final,
-                   .on_tensor_cores = tensor_,
                    .estimate = estimate};
     return resident;
   }
 
   int instance_;
   const Spec& spec_;
-  bool tensor_;
   const Task& task_;
   const Device& device_;
+  double bytes_;
 
   // The shape in hand.
   MarchParams p_{};
@@ -237,34 +230,6 @@ struct Candidate {
   int instance;
   BlockShape shape;
 };
-
-// Works out the best few of the instances' shapes, and with `every_instance` one of each other.
-void add_best(const std::vector<int>& instances, const Task& task, const Device& device,
-              bool every_instance, std::vector<Launch>& launches) {
-  constexpr int kFinalists = 4, kFinalistsOfAnInstance = 2;
-  std::vector<Candidate> candidates;
-  for (const int instance : instances) {
-    Splitter splitter(instance, task, device);
-    for (const BlockShape& shape : promising_shapes(specs::kList[instance], task)) {
-      const double cycles = splitter.rough_cycles(shape);
-      if (cycles < kNever) candidates.push_back({cycles, instance, shape});
-    }
-  }
-  std::stable_sort(candidates.begin(), candidates.end(),
-                   [](const Candidate& a, const Candidate& b) { return a.cycles < b.cycles; });
-
-  std::array<int, kSpecCount> taken{};
-  int finalists = 0;
-  for (const Candidate& candidate : candidates) {
-    const int most = finalists < kFinalists ? kFinalistsOfAnInstance : every_instance;
-    if (taken[candidate.instance] >= most) continue;
-    if (const auto launch = Splitter(candidate.instance, task, device).work_out(candidate.shape)) {
-      launches.push_back(*launch);
-      ++taken[candidate.instance];
-      ++finalists;
-    }
-  }
-}
 
 const char* refusal(const Task& task) {
   const Correlation& map = task.map;
@@ -286,17 +251,34 @@ const char* refusal(const Task& task) {
              : "it has no instance for these taps and strides";
 }
 
-void add_launches(const Task& task, const Search& search, std::vector<Launch>& found) {
+// Works out the best few of the instances' shapes, and if it is thorough one of each other.
+void add_launches(const Task& task, const Search& search, std::vector<Launch>& launches) {
   if (refusal(task) != nullptr) return;
-  std::vector<int> on_fmas, on_tensor_cores;
+  const Device& device = search.device;
+  constexpr int kFinalists = 4, kFinalistsOfAnInstance = 2;
+  std::vector<Candidate> candidates;
   for (int instance = 0; instance < kSpecCount; ++instance) {
     const Spec& spec = specs::kList[instance];
-    if (!is_compiled(spec, element_bytes(task.map.dtype)) || !suits(spec, task)) continue;
-    (spec.engine == Engine::kTensor ? on_tensor_cores : on_fmas).push_back(instance);
+    if (!suits(spec, task) || (search.has_fused && spec.outputs == Outputs::kBoth)) continue;
+    Splitter splitter(instance, task, device);
+    for (const BlockShape& shape : promising_shapes(spec, task)) {
+      const double cycles = splitter.rough_cycles(shape);
+      if (cycles < kNever) candidates.push_back({cycles, instance, shape});
+    }
   }
-  add_best(on_fmas, task, search.device, search.is_thorough, found);
-  if (search.tensor_cores && search.device.has_tensor_cores() && !task.map.channels_last) {
-    add_best(on_tensor_cores, task, search.device, search.is_thorough, found);
+  std::stable_sort(candidates.begin(), candidates.end(),
+                   [](const Candidate& a, const Candidate& b) { return a.cycles < b.cycles; });
+
+  std::array<int, kSpecCount> taken{};
+  int finalists = 0;
+  for (const Candidate& candidate : candidates) {
+    const int most = finalists < kFinalists ? kFinalistsOfAnInstance : search.is_thorough;
+    if (taken[candidate.instance] >= most) continue;
+    if (const auto launch = Splitter(candidate.instance, task, device).work_out(candidate.shape)) {
+      launches.push_back(*launch);
+      ++taken[candidate.instance];
+      ++finalists;
+    }
   }
 }
 
@@ -311,7 +293,6 @@ void describe(const Launch& launch, LaunchDescription& out) {
   const auto& p = launch.as<MarchParams>();
   const Spec& spec = specs::kList[launch.instance];
   const int samples = p.samples * p.depth.item_samples;
-  if (launch.on_tensor_cores) out.family = "mma";
   out.details = concat("#", launch.instance, " ", p.filters, "c x ",
                        samples > 1 ? concat(samples, "n x ") : "", p.depth.part_planes, "x",
                        p.h.workers.value * spec.h.tile, "x", p.w.workers.value * spec.w.tile,

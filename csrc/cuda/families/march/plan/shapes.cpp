@@ -11,11 +11,11 @@ namespace dwconv3d::cuda {
 namespace {
 
 constexpr std::array kBlockSizes{32, 64, 96, 128, 192, 256};
-constexpr int kKept = 5;  // of each size
+constexpr int kKept = 3;  // of each size
 
 // Shapes worth trying along an axis, with up to `most` workers.
-std::vector<AxisShape> axis_shapes(const PlaneAxis& axis, const AxisMap& map, int most,
-                                   bool phases_in_block, bool phases_in_items) {
+std::vector<AxisShape> axis_shapes(const StencilAxis& axis, const AxisMap& map, int most,
+                                   bool phases_in_items) {
   const int needed = workers_needed(axis, map);
   std::vector<AxisShape> shapes;
   const auto add = [&](int phases) {
@@ -24,7 +24,7 @@ std::vector<AxisShape> axis_shapes(const PlaneAxis& axis, const AxisMap& map, in
     }
   };
   if (phases_in_items || map.dilation == 1) add(1);
-  if (phases_in_block && map.dilation > 1) add(map.dilation);
+  if (map.dilation > 1) add(map.dilation);
   return shapes;
 }
 
@@ -61,10 +61,9 @@ int whole_channels(const Correlation& map, int most) {
 // cells: the halo, and the rest of each span's last line.
 double waste(const Spec& spec, const Correlation& map, const BlockShape& shape) {
   constexpr double kCopyShare = 0.2, kSpanOverhead = 16;
-  double threads =
-      1.0 * threads_of(spec, shape) * ceil_div(map.filters, shape.filters) / shape.samples;
+  double threads = 1.0 * shape.threads() * ceil_div(map.filters, shape.filters) / shape.samples;
   double copied = 1;
-  const auto take = [&](const PlaneAxis& axis, const AxisShape& workers, int dilation) {
+  const auto take = [&](const StencilAxis& axis, const AxisShape& workers, int dilation) {
     threads *= 1.0 * workers.tiles * dilation / workers.phases;
     const int halo = std::max(0, axis.window() - axis.own());
     copied *= 1 + halo * (workers.tiles - 1.0) / workers.tiles / (workers.groups * axis.own());
@@ -86,10 +85,9 @@ class Shortlist {
 
   // Fills blocks of each size with further filters or samples.
   void add_multiples(const BlockShape& unit) {
-    const int unit_threads = unit.workers() * (spec_.engine == Engine::kTensor ? kWarp : 1);
     int tried = 0;
     for (size_t size = 0; size < kBlockSizes.size(); ++size) {
-      const int units = kBlockSizes[size] / unit_threads;
+      const int units = kBlockSizes[size] / unit.workers();
       if (units == std::exchange(tried, units)) continue;
       const auto add_samples = [&](int samples) {
         BlockShape shape = unit;
@@ -147,12 +145,12 @@ class Shortlist {
 std::vector<BlockShape> promising_shapes(const Spec& spec, const Task& task) {
   const Correlation& map = task.map;
   const int siblings = task.result ? map.result.share : 1;
-  const bool tensor = spec.engine == Engine::kTensor, whole_rows = !map.channels_last && !tensor;
+  const bool whole_rows = !map.channels_last;
   const std::vector<int> groups = map.channels_last ? channel_groups(map) : std::vector{siblings};
-  const int most = kMaxThreads / (tensor ? kWarp : 1) / groups[0];
-  const auto rows = axis_shapes(spec.h, map.axes[1], std::min(most, 64), !tensor, true);
+  const int most = kMaxThreads / groups[0];
+  const auto rows = axis_shapes(spec.h, map.axes[1], std::min(most, 64), true);
   Shortlist shortlist(spec, map);
-  for (const AxisShape& w : axis_shapes(spec.w, map.axes[2], most, !tensor, !whole_rows)) {
+  for (const AxisShape& w : axis_shapes(spec.w, map.axes[2], most, !whole_rows)) {
     // A sliver of a plane is mostly halo.
     if (whole_rows && w.tiles > 1 && w.workers() * spec.w.tile < 32) continue;
     for (const AxisShape& h : rows) {
