@@ -88,12 +88,6 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("layers", "--eager", action="store_true", help="on a GPU, time eager calls, not graphs")
     add("layers", "--no-peers", action="store_true", help="time dwconv3d alone")
-    add(
-        "layers",
-        "--kernel-names",
-        action="store_true",
-        help="profile the peers on a GPU, for the JSON; slows later timings",
-    )
     add("layers", "--chart", type=Path, metavar="FILE", help="draw the speed-ups as .png or .svg")
     add("steps", "--model", nargs="+", choices=steps.MODELS, default=list(steps.MODELS))
     add("steps", "--dtype", nargs="+", choices=steps.AGREEMENT, default=["float32"])
@@ -129,7 +123,7 @@ def main(arguments: Sequence[str]) -> bool:
         parser.error("plans needs a GPU")
     if options.threads:
         torch.set_num_threads(options.threads)
-    os.environ["DWCONV3D_STRICT"] = "1"  # Timing stock against itself would go unnoticed.
+    os.environ["DWCONV3D_STRICT"] = "1"  # Timing PyTorch against itself would go unnoticed.
 
     if options.mode == "overhead":
         return overhead.run(device, options.seconds, options.minutes, options.json)
@@ -156,14 +150,12 @@ def main(arguments: Sequence[str]) -> bool:
         return cliffs.run(options.count, options.seed, settings, options.minutes, options.json)
     layers = select_layers(options)
     if options.mode == "plans":
-        return plan_times.run(
-            layers, Settings(*common), minutes=options.minutes, json_path=options.json
-        )
+        return plan_times.run(layers, Settings(*common), options.minutes, options.json)
     if options.chart and options.no_peers:
         parser.error("--chart shows speed-ups, so it needs the peers")
     return layer_times.run(
         layers,
-        Settings(*common, options.eager, not options.no_peers, options.kernel_names),
+        Settings(*common, options.eager, not options.no_peers),
         scale=options.scale if device.type == "cpu" and not options.shape else None,
         minutes=options.minutes,
         json_path=options.json,

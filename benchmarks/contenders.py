@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 import dwconv3d
-from benchmarks.operands import DTYPES, Operands, stock_conv
+from benchmarks.operands import Operands, pytorch_conv
 from dwconv3d._diagnostics.reference import Results, without_cudnn
-from dwconv3d._operators import backends
-from dwconv3d._operators.plans import Plan
 from tools.layers import Layer, Mask
 
 Call = Callable[[], Results]
@@ -27,7 +25,7 @@ def our_conv(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Te
     function = (
         dwconv3d.depthwise_conv_transpose3d if layer.transposed else dwconv3d.depthwise_conv3d
     )
-    return function(x, weight, bias, layer.stride, layer.stock_padding, dilation=layer.dilation)
+    return function(x, weight, bias, layer.stride, layer.pytorch_padding, dilation=layer.dilation)
 
 
 def _through_autograd(convolve: Convolution, layer: Layer, operands: Operands, mask: Mask) -> Call:
@@ -56,8 +54,8 @@ def our_layer(layer: Layer, operands: Operands, mask: Mask) -> Call:
     return _through_autograd(our_conv, layer, operands, mask)
 
 
-def stock_layer(layer: Layer, operands: Operands, mask: Mask) -> Call:
-    return _through_autograd(stock_conv, layer, operands, mask)
+def pytorch_layer(layer: Layer, operands: Operands, mask: Mask) -> Call:
+    return _through_autograd(pytorch_conv, layer, operands, mask)
 
 
 # The rest call operators directly: autograd would run a backward pass on its forward's stream,
@@ -76,19 +74,19 @@ def our_operators(layout: str) -> Contender:
     return prepare
 
 
-def stock_operators(layer: Layer, operands: Operands, mask: Mask) -> Call:
+def pytorch_operators(layer: Layer, operands: Operands, mask: Mask) -> Call:
     """On whichever back end PyTorch chooses."""
     x, weight, bias, dy = operands
     if mask is None:
-        return lambda: {"y": stock_conv(layer, x, weight, bias)}
-    geometry = (layer.stride, layer.stock_padding, layer.dilation, layer.transposed, (0, 0, 0))
+        return lambda: {"y": pytorch_conv(layer, x, weight, bias)}
+    geometry = (layer.stride, layer.pytorch_padding, layer.dilation, layer.transposed, (0, 0, 0))
     arguments = (dy, x, weight, [layer.filters], *geometry, layer.channels, mask)
     return lambda: _wanted(torch.ops.aten.convolution_backward(*arguments), mask)
 
 
 def native(layer: Layer, operands: Operands, mask: Mask) -> Call:
     """PyTorch's own CUDA kernels, which channels-last and transposed layers would bypass."""
-    return without_cudnn()(stock_operators(layer, operands, mask))
+    return without_cudnn()(pytorch_operators(layer, operands, mask))
 
 
 def cudnn(layer: Layer, operands: Operands, mask: Mask) -> Call:
@@ -97,7 +95,7 @@ def cudnn(layer: Layer, operands: Operands, mask: Mask) -> Call:
     fine, coarse = (dy, x) if layer.transposed else (x, dy)
     stride, padding, dilation, groups = (
         layer.stride,
-        layer.stock_padding,
+        layer.pytorch_padding,
         layer.dilation,
         layer.channels,
     )
@@ -130,11 +128,3 @@ def cudnn(layer: Layer, operands: Operands, mask: Mask) -> Call:
     return lambda: {
         name: part() for name, part, on in zip(GRADIENTS, parts, mask, strict=True) if on
     }
-
-
-def plans(layer: Layer, dtype: str, layout: str, mask: Mask, device: torch.device) -> list[Plan]:
-    """Our legal plans for a pass, the chosen one first."""
-    geometry = (*layer.operator_geometry, layout == "NDHWC")
-    if device.type == "cuda":
-        device = torch.device("cuda", torch.cuda.current_device())
-    return backends.plans(device, DTYPES[dtype], layer.shape, layer.weight_shape, geometry, mask)

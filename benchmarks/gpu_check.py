@@ -119,9 +119,7 @@ def make_steps(report: Path, rehearse: bool = False) -> list[Step]:
         sanitized("synccheck", 2),
         bench("layers", 3, 2, "layers", *chart),
         bench("overhead", 3, 0.3, "overhead"),
-        bench("plans", 3, 1, "plans", "--dtype", "bfloat16", "--seconds", "0.005"),
-        # Last of all, since a profiler slows every later launch of its process.
-        bench("kernels", 3, 0.5, "layers", "--kernel-names", *headline),
+        bench("plans", 3, 1.5, "plans", "--all", "--seconds", "0.001"),
     ]
     needs_gpu = ("gpu", "memcheck", "racecheck", "synccheck", "plans")
     return [step for step in steps if not (rehearse and step.name in needs_gpu)]

@@ -27,8 +27,8 @@ def scaled_down(layer: Layer, budget: float = 1.0) -> Layer:
         (2, max(8, 2 * depth_span)),
         (3, max(24, 2 * height_span)),
         (1, 16),
-        (2, max(12, depth_span - 2 * layer.stock_padding[0] + 11)),
-        (3, max(24, height_span - 2 * layer.stock_padding[1] + 11)),
+        (2, max(12, depth_span - 2 * layer.pytorch_padding[0] + 11)),
+        (3, max(24, height_span - 2 * layer.pytorch_padding[1] + 11)),
     )
     for axis, least in stages:
         while layer.shape[axis] > least and (

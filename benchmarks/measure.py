@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,8 @@ from benchmarks.worker import Worker
 from dwconv3d._diagnostics.check import tensor_cores
 from dwconv3d._diagnostics.reference import BOUNDS
 from dwconv3d._diagnostics.timing import wall_seconds
+from dwconv3d._operators import backends
+from dwconv3d._operators.plans import Plan
 from tools.layers import Layer
 
 OURS = "ours"
@@ -25,8 +27,8 @@ FMA_ONLY = "ours FMA"
 BOTH = "fwd+bwd"
 # Peers may sum in 16 bits, so only an error far above rounding marks one as wrong.
 PEER_BOUND = 0.05
-# Beyond this, one 16-bit call of stock on a CPU takes minutes and gigabytes.
-STOCK_16_BIT_TAPS = 5000
+# Beyond this, one 16-bit call of PyTorch on a CPU takes minutes and gigabytes.
+PYTORCH_16_BIT_TAPS = 5000
 TUNING_TIME_LIMIT = 300
 
 
@@ -45,7 +47,6 @@ class Settings:
     seconds: float
     eager: bool = False
     peers: bool = True
-    kernel_names: bool = False
 
     @property
     def graphs(self) -> bool:
@@ -56,12 +57,12 @@ class Settings:
         """PyTorch on its defaults, and on a GPU all else that a user could get from it."""
         if not self.peers:
             return {}
-        stock = contenders.stock_operators if self.graphs else contenders.stock_layer
-        peers = {f"stock {layout}": Peer(stock, layout) for layout in LAYOUTS}
+        pytorch = contenders.pytorch_operators if self.graphs else contenders.pytorch_layer
+        peers = {f"PyTorch {layout}": Peer(pytorch, layout) for layout in LAYOUTS}
         if self.graphs:
             peers["native"] = Peer(contenders.native, "NCDHW")
         if self.device.type == "cuda":
-            tuned = contenders.cudnn if self.graphs else stock
+            tuned = contenders.cudnn if self.graphs else pytorch
             peers |= {f"tuned {layout}": Peer(tuned, layout, tuned=True) for layout in LAYOUTS}
         return peers
 
@@ -75,7 +76,6 @@ class Measurement:
     problem: str = ""
     peak_bytes: int | None = None
     plan: str = ""
-    kernels: list[str] = field(default_factory=list)
 
     def __add__(self, other: "Measurement") -> "Measurement":
         if self.seconds is None or other.seconds is None:
@@ -106,7 +106,7 @@ class Row:
 
     @property
     def over_same_layout(self) -> float | None:
-        return self.speedup(f"stock {self.layout}")
+        return self.speedup(f"PyTorch {self.layout}")
 
     @property
     def share_of_floor(self) -> float | None:
@@ -150,18 +150,17 @@ class Bench:
                 seconds = timing.graph_seconds(call, settings.seconds)
             else:
                 seconds = wall_seconds(call, settings.device, settings.seconds)
-            if settings.device.type != "cuda":
-                return Measurement(seconds, error, problem)
-            names = timing.cuda_kernel_names(call) if settings.kernel_names and not ours else []
-            return Measurement(seconds, error, problem, timing.cuda_peak_bytes(call), kernels=names)
+            peak = timing.cuda_peak_bytes(call) if settings.device.type == "cuda" else None
+            return Measurement(seconds, error, problem, peak)
         except RuntimeError as failure:  # One refusal, or one lack of memory, need not end a run.
             return Measurement(problem=f"failed: {str(failure).partition(chr(10))[0]}")
 
-    def plans(self, dtype: str, layout: str, pass_name: str) -> list[str]:
-        mask = self.layer.mask(pass_name)
-        return list(
-            map(str, contenders.plans(self.layer, dtype, layout, mask, self.settings.device))
-        )
+    def plans(self, dtype: str, layout: str, pass_name: str) -> list[Plan]:
+        """Our legal plans, the chosen one first."""
+        layer = self.layer
+        geometry = (*layer.operator_geometry, layout == "NDHWC")
+        call = (DTYPES[dtype], layer.shape, layer.weight_shape, geometry, layer.mask(pass_name))
+        return backends.plans(self.drawn.x.device, *call)
 
     def ours(self, dtype: str, layout: str, pass_name: str) -> dict[str, Measurement]:
         key = (dtype, layout, pass_name)
@@ -171,13 +170,13 @@ class Bench:
             contender = contenders.our_layer
 
         def measure() -> Measurement:
-            plan = self.plans(*key)[0]
+            plan = str(self.plans(*key)[0])
             return dataclasses.replace(self.measure(contender, *key, ours=True), plan=plan)
 
         measured = {OURS: measure()}
         if self.settings.device.type == "cuda":
             with tensor_cores(False):
-                if self.plans(*key)[0] != measured[OURS].plan:
+                if str(self.plans(*key)[0]) != measured[OURS].plan:
                     measured[FMA_ONLY] = measure()
         elif torch.get_num_threads() > 1:
             with one_thread():
@@ -186,7 +185,7 @@ class Bench:
 
     def peer(self, peer: Peer, dtype: str, pass_name: str, tuner: Worker | None) -> Measurement:
         on_cpu, taps = self.settings.device.type == "cpu", math.prod(self.layer.kernel)
-        if on_cpu and dtype != "float32" and taps > STOCK_16_BIT_TAPS:
+        if on_cpu and dtype != "float32" and taps > PYTORCH_16_BIT_TAPS:
             return Measurement(problem="left out, as it would take minutes")
         call = (peer.contender, dtype, peer.layout, pass_name, False)
         if not peer.tuned:

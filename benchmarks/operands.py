@@ -40,14 +40,14 @@ def draw(layer: Layer, device: torch.device) -> Operands:
     return Operands(x, weight, values(layer.filters) if layer.bias else None, dy)
 
 
-def stock_conv(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def pytorch_conv(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     function = F.conv_transpose3d if layer.transposed else F.conv3d
     return function(
         x,
         weight,
         bias,
         layer.stride,
-        layer.stock_padding,
+        layer.pytorch_padding,
         groups=x.shape[1],
         dilation=layer.dilation,
     )

@@ -48,11 +48,11 @@ class Trial:
     def __init__(self, chain: Chain, device: torch.device) -> None:
         self.device = device
         self.context = dwconv3d.enable if chain.enabled else contextlib.nullcontext
-        stock = nn.Sequential(*(chain.layer() for _ in range(LAYERS))).to(device)
-        self.model = dwconv3d.convert(copy.deepcopy(stock)) if chain.converted else stock
+        pytorch = nn.Sequential(*(chain.layer() for _ in range(LAYERS))).to(device)
+        self.model = dwconv3d.convert(copy.deepcopy(pytorch)) if chain.converted else pytorch
         self.x = torch.randn(1, CHANNELS, 1, 1, 1, device=device, requires_grad=True)
         self.leaves, self.dy = [self.x, *self.model.parameters()], torch.ones_like(self.x)
-        expected = stock(self.x)
+        expected = pytorch(self.x)
         with self.context():
             torch.testing.assert_close(self.model(self.x), expected, rtol=1e-2, atol=1e-2)
 

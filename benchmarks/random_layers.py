@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from tools.layers import Layer, make_layer
 
-# Elements of the larger activation, and products. Within them, stock takes milliseconds to seconds.
+# Elements of the larger activation, and products. PyTorch then takes milliseconds to seconds.
 ELEMENTS = range(1, 4_000_000)
 MACS = range(300_000, 400_000_000)
 MOST_WEIGHTS = 4_000_000
-# Stock unfolds a channel's windows in memory.
+# PyTorch unfolds a channel's windows in memory.
 MOST_UNFOLDED = 30_000_000
 
 

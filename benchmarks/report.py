@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from benchmarks.machine import fma_rate
 from benchmarks.measure import BOTH, FMA_ONLY, ONE_THREAD, OURS, Row, Settings
-from tools.layers import Layer
 
 T = TypeVar("T")
 Figure = Callable[[Row], float | None]
@@ -89,15 +87,6 @@ class Table:
         return self._line(key, cells, row.measured[OURS].plan) + "".join(notes)
 
 
-def is_large_kernel(layer: Layer) -> bool:
-    dense = layer.kernel in ((5, 5, 5), (7, 7, 7)) and layer.stride == (1, 1, 1)
-    return dense and min(layer.size[1:]) >= 24
-
-
-def is_x3d_k3(layer: Layer) -> bool:
-    return layer.model == "X3D-M" and layer.kernel == (3, 3, 3) and layer.stride == (1, 1, 1)
-
-
 def figures(
     rows: Sequence[Row], settings: Settings
 ) -> Iterator[tuple[str, list[Row], Figure, Callable[[float], str]]]:
@@ -112,26 +101,11 @@ def figures(
             if settings.device.type == "cuda" or name in ("forward", BOTH):
                 yield f"{name} {layout} vs same layout", here, lambda r: r.over_same_layout, times
     for name in settings.passes:
-        yield f"{name}, share of floor", by_pass[name], lambda r: r.share_of_floor, percent
+        yield f"{name}, floor over time", by_pass[name], lambda r: r.share_of_floor, percent
     if settings.device.type == "cuda":
-        for width in (5, 7):
-            wide = [row for row in single if row.layer.kernel[2] == width]
-            yield f"k{width}, mma vs FMA", wide, lambda r: r.speedup(FMA_ONLY), times
-        return
-
-    def share_of_peak(row: Row) -> float | None:
-        seconds, peak = row.seconds(OURS), fma_rate(settings.device)
-        return row.layer.pass_macs(row.pass_name) / seconds / peak if seconds else None
-
-    def share_without_padding(row: Row) -> float | None:
-        return share * row.layer.reach[0] if (share := share_of_peak(row)) else None
-
-    x3d = [row for row in by_pass[BOTH] if is_x3d_k3(row.layer)]
-    large = [row for row in single if is_large_kernel(row.layer)]
-    yield f"X3D-M k3 s1 {BOTH} vs same layout", x3d, lambda r: r.over_same_layout, times
-    yield "k5, k7 s1 on 24x24+, of FMA peak", large, share_of_peak, percent
-    yield "  without the taps on padding", large, share_without_padding, percent
-    yield "all threads vs one", single, lambda r: r.speedup(ONE_THREAD), times
+        yield "tensor cores vs FMA", single, lambda r: r.speedup(FMA_ONLY), times
+    else:
+        yield "all threads vs one", single, lambda r: r.speedup(ONE_THREAD), times
 
 
 def summary(title: str, rows: Sequence[Row], settings: Settings) -> str:

@@ -146,7 +146,7 @@ def resident_high_water() -> int:
 
 
 class Trial:
-    """One model, stock and ours. Making it checks that both agree, and measures memory."""
+    """One model, on both sides. Making it checks that they agree, and measures memory."""
 
     def __init__(self, name: str, shape: Shape, device: torch.device, dtype: str, layout: str):
         torch.manual_seed(0)
@@ -156,27 +156,27 @@ class Trial:
         self.key = f"{name:<14}{'x'.join(map(str, shape)):<18}{dtype:<10}{layout:<6}"
         twin, routed = copy.deepcopy(model), MODELS[name].routed
         self.ours = Trainer(twin if routed else dwconv3d.convert(twin), x, dtype, routed)
-        self.stock = Trainer(model, x, dtype)
-        actual, expected = self.ours.first_step(), self.stock.first_step()
+        self.pytorch = Trainer(model, x, dtype)
+        actual, expected = self.ours.first_step(), self.pytorch.first_step()
         self.errors = {k: float((actual[k] - e).norm() / e.norm()) for k, e in expected.items()}
         # In 16 bits, a freshly initialised network's gradients are mostly amplified rounding.
         judged = self.errors.values() if dtype == "float32" else [self.errors["output"]]
         self.agrees = all(error <= AGREEMENT[dtype] for error in judged)
-        self.peaks = (self.ours.peak_bytes(), self.stock.peak_bytes())
+        self.peaks = (self.ours.peak_bytes(), self.pytorch.peak_bytes())
         self.record: dict[str, object] = {"model": name, "input": shape, "dtype": dtype}
         self.record |= {"layout": layout, "errors": self.errors}
 
     def timed_row(self, repeats: int) -> str:
         if not self.agrees:
-            return f"{self.key}  FAILED: relative differences from stock {self.errors}"
-        rounds = [(self.ours.seconds(), self.stock.seconds()) for _ in range(repeats)]
+            return f"{self.key}  FAILED: relative differences from PyTorch {self.errors}"
+        rounds = [(self.ours.seconds(), self.pytorch.seconds()) for _ in range(repeats)]
         medians = [statistics.median_low(side) for side in zip(*rounds, strict=True)]
-        for side, seconds, peak in zip(("ours", "stock"), medians, self.peaks, strict=True):
+        for side, seconds, peak in zip(("ours", "PyTorch"), medians, self.peaks, strict=True):
             self.record[side] = {"seconds": seconds, "peak_bytes": peak}
         cells = [f"{seconds * 1e3:,.1f}" for seconds in medians]
         cells.append(report.times(medians[1] / medians[0]))
         cells += ["-" if peak is None else f"{peak / 1e6:,.0f}" for peak in self.peaks]
-        return self.key + "".join(f"{cell:>10}" for cell in cells)
+        return self.key + "".join(f"{cell:>12}" for cell in cells)
 
 
 def run(
@@ -206,7 +206,9 @@ def run(
 
     # The values at which glibc's own thresholds settle in a training loop.
     machine.set_allocator({machine.M_MMAP_THRESHOLD: 1 << 25, machine.M_TRIM_THRESHOLD: 1 << 26})
-    heads = "".join(f"{h:>10}" for h in ("ours ms", "stock ms", "speed-up", "ours MB", "stock MB"))
+    heads = "".join(
+        f"{h:>12}" for h in ("ours ms", "PyTorch ms", "speed-up", "ours MB", "PyTorch MB")
+    )
     print(f"\n{'model':<14}{'input':<18}{'dtype':<10}{'layout':<6}{heads}")
     for trial in trials:
         print(trial.timed_row(repeats), flush=True)

@@ -1,4 +1,4 @@
-"""What a call on a GPU is measured by: graph replay, peak memory and its kernels' names."""
+"""What a call on a GPU is measured by: graph replay and peak memory."""
 
 import functools
 import statistics
@@ -65,16 +65,3 @@ def cuda_peak_bytes(work: Work) -> int:
     torch.cuda.reset_peak_memory_stats()
     work()
     return torch.cuda.max_memory_allocated() - before
-
-
-def cuda_kernel_names(work: Work) -> list[str]:
-    """Empty where the profiler has no access to the GPU."""
-    activity = torch.profiler.ProfilerActivity.CUDA
-    if activity not in torch.profiler.supported_activities():
-        return []
-    with torch.profiler.profile(activities=[activity]) as profile:
-        work()
-        torch.cuda.synchronize()
-    on_gpu = torch.autograd.DeviceType.CUDA
-    events = profile.events() or []
-    return list(dict.fromkeys(event.name[:200] for event in events if event.device_type == on_gpu))

@@ -70,7 +70,7 @@ def _count_by_running(layer: nn.Module, sizes: Sequence[int]) -> FlopCount:
 
 
 def count_flops(layer: nn.Conv3d | nn.ConvTranspose3d, input_shape: Sequence[int]) -> FlopCount:
-    """Counts a depthwise layer's operations, ours or stock, on an input of this shape."""
+    """Counts a depthwise layer's operations, ours or PyTorch's, on an input of this shape."""
     if not isinstance(layer, (nn.Conv3d, nn.ConvTranspose3d)):
         raise TypeError(
             f"dwconv3d: layer must be a Conv3d or ConvTranspose3d, got {type(layer).__name__}"

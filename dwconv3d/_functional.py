@@ -30,7 +30,7 @@ from ._operators.ops import Gradients
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 _INT8 = (torch.int8, torch.uint8, torch.qint8, torch.quint8)
 _WAYS_OUT = (
-    "Call dwconv3d.revert(model) first; dwconv3d.enable() speeds up a model that stays stock."
+    "Call dwconv3d.revert(model) first; dwconv3d.enable() speeds up a model that stays as it is."
 )
 
 

@@ -18,7 +18,7 @@ from ._operators.arguments import (
     has_pairs,
     integer,
     is_ndhwc,
-    is_stock_padding,
+    is_pytorch_padding,
     parse_padding,
     require_groups,
     transposed_padding,
@@ -65,8 +65,8 @@ class _ToolGuards(nn.Module):
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
         if arguments and builds_parent.get():
-            stock = nn.Conv3d if issubclass(cls, nn.Conv3d) else nn.ConvTranspose3d
-            return getattr(cls, "_dwconv3d_original", stock)(*arguments, **keywords)
+            pytorch = nn.Conv3d if issubclass(cls, nn.Conv3d) else nn.ConvTranspose3d
+            return getattr(cls, "_dwconv3d_original", pytorch)(*arguments, **keywords)
         return super().__new__(cls)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -109,7 +109,7 @@ class DepthwiseConv3d(nn.Conv3d, _ToolGuards):
             filters,
             triple("kernel_size", kernel_size, 1),
             steps,
-            stored if is_stock_padding(stored, steps) else 0,
+            stored if is_pytorch_padding(stored, steps) else 0,
             triple("dilation", dilation, 1),
             channels,
             bias,
@@ -139,7 +139,7 @@ class DepthwiseConv3d(nn.Conv3d, _ToolGuards):
             if not is_dynamo_compiling() and code == patches.originals[False]:
                 return eager_convolve(input, weight, bias, *options)
             if patches.is_patched(code[0], code[1], False):
-                if self.data_format == "NCDHW" and is_stock_padding(self.padding, self.stride):
+                if self.data_format == "NCDHW" and is_pytorch_padding(self.padding, self.stride):
                     return patches.through(code[0], self, input, weight, bias)
                 return patches.through(_by_pytorch, input, weight, bias, *options)
         return convolve(input, weight, bias, *options)

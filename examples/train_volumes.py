@@ -1,4 +1,4 @@
-"""Trains one small segmentation model twice, stock and converted, on generated volumes.
+"""Trains one small segmentation model twice, plain and converted, on generated volumes.
 
     python examples/train_volumes.py [--steps 40] [--size 32]
 
@@ -62,7 +62,7 @@ def train(model: nn.Module, steps: int, size: int) -> tuple[list[float], float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Trains a stock and a converted model.")
+    parser = argparse.ArgumentParser(description="Trains a plain and a converted model.")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--size", type=int, default=32, help="a volume's edge; even")
     options = parser.parse_args()
@@ -70,18 +70,18 @@ def main() -> None:
         parser.error("--steps must be positive, and --size positive and even")
 
     torch.manual_seed(0)
-    stock = make_model().to("cuda" if torch.cuda.is_available() else "cpu")
-    converted = dwconv3d.convert(copy.deepcopy(stock))  # the one line
+    pytorch = make_model().to("cuda" if torch.cuda.is_available() else "cpu")
+    converted = dwconv3d.convert(copy.deepcopy(pytorch))  # the one line
 
-    stock_losses, stock_seconds = train(stock, options.steps, options.size)
+    pytorch_losses, pytorch_seconds = train(pytorch, options.steps, options.size)
     our_losses, our_seconds = train(converted, options.steps, options.size)
 
-    print(f"{'step':>4}{'stock':>10}{'dwconv3d':>10}")
+    print(f"{'step':>4}{'PyTorch':>10}{'dwconv3d':>10}")
     for step in range(0, options.steps, max(options.steps // 10, 1)):
         bar = "#" * round(40 * our_losses[step] / max(our_losses))
-        print(f"{step:>4}{stock_losses[step]:>10.4f}{our_losses[step]:>10.4f}  {bar}")
-    gain = f"a step, {stock_seconds / our_seconds:.1f}x as fast"
-    print(f"{'ms':>4}{stock_seconds * 1e3:>10.1f}{our_seconds * 1e3:>10.1f}  {gain}")
+        print(f"{step:>4}{pytorch_losses[step]:>10.4f}{our_losses[step]:>10.4f}  {bar}")
+    gain = f"a step, {pytorch_seconds / our_seconds:.1f}x as fast"
+    print(f"{'ms':>4}{pytorch_seconds * 1e3:>10.1f}{our_seconds * 1e3:>10.1f}  {gain}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """A layer's geometry; the listed layers; and the way to type one.
 
-benchmarks/layers.json holds the depthwise layers of 14 public models at training size. `count` is
+benchmarks/layers.json holds the depthwise layers of public models at training size. `count` is
 how often a model has the layer, and `core` marks those for quick runs.
 """
 
@@ -46,7 +46,7 @@ class Layer:
         return self.shape[2:]
 
     @property
-    def stock_padding(self) -> tuple[int, ...]:
+    def pytorch_padding(self) -> tuple[int, ...]:
         assert all(before == after for before, after in self.padding), self.padding
         return tuple(before for before, _ in self.padding)
 
@@ -86,19 +86,17 @@ class Layer:
         return self.batch * self.filters * math.prod(coarse) * math.prod(self.kernel)
 
     @property
-    def reach(self) -> tuple[float, float]:
-        """The share of the products that meet no padding, and of the fine side that they meet."""
+    def reach(self) -> float:
+        """The fraction of the fine side that some window meets."""
         coarse, fine = self.output_shape[2:], self.size
         if self.transposed:
             coarse, fine = fine, coarse
-        products = positions = 1.0
+        fraction = 1.0
         for axis, k in enumerate(self.kernel):
             s, d, p = self.stride[axis], self.dilation[axis], self.padding[axis][0]
-            met = [o * s + t * d - p for o in range(coarse[axis]) for t in range(k)]
-            inside = [position for position in met if 0 <= position < fine[axis]]
-            products *= len(inside) / len(met)
-            positions *= len(set(inside)) / fine[axis]
-        return products, positions
+            met = {o * s + t * d - p for o in range(coarse[axis]) for t in range(k)}
+            fraction *= len(met.intersection(range(fine[axis]))) / fine[axis]
+        return fraction
 
     def mask(self, pass_name: str) -> Mask:
         masks: dict[str, Mask] = {
@@ -116,8 +114,8 @@ class Layer:
         """Each result written once, and each element that a window meets read once."""
         x, y = math.prod(self.shape), math.prod(self.output_shape)
         weight = math.prod(self.weight_shape)
-        x_read = x if self.transposed else x * self.reach[1]
-        dy_read = y * self.reach[1] if self.transposed else y
+        x_read = x if self.transposed else x * self.reach
+        dy_read = y * self.reach if self.transposed else y
         elements = {
             "forward": x_read + weight + y,
             "backward": dy_read + x_read + 2 * weight + x,
@@ -132,7 +130,7 @@ class Layer:
         words = [_join(self.shape), "k" + _triple(self.kernel)]
         for letter, values, default in (
             ("s", self.stride, (1, 1, 1)),
-            ("p", self.stock_padding, tuple(span // 2 for span in self.span)),
+            ("p", self.pytorch_padding, tuple(span // 2 for span in self.span)),
             ("d", self.dilation, (1, 1, 1)),
             ("m", (self.multiplier,), (1,)),
         ):

@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize
 
 from .._modules import DepthwiseConv3d, DepthwiseConvTranspose3d
 from .._operators.arguments import ArgumentError, has_pairs, transposed_padding
-from .fx import graphs_in, replace_nodes, stock_nodes
+from .fx import graphs_in, pytorch_nodes, replace_nodes
 
 Model = TypeVar("Model", bound=nn.Module)
 Layer = nn.Conv3d | nn.ConvTranspose3d
@@ -24,11 +24,11 @@ _OURS_FOR: dict[type, type] = {
     nn.Conv3d: DepthwiseConv3d,
     nn.ConvTranspose3d: DepthwiseConvTranspose3d,
 }
-_STOCK_FOR = {ours: stock for stock, ours in _OURS_FOR.items()}
+_PYTORCH_FOR = {ours: pytorch for pytorch, ours in _OURS_FOR.items()}
 _COMPUTING_METHODS = ("forward", "_conv_forward", "_output_padding")
 
 
-def _stock_class(kind: type) -> type:
+def _pytorch_class(kind: type) -> type:
     return nn.Conv3d if issubclass(kind, nn.Conv3d) else nn.ConvTranspose3d
 
 
@@ -38,7 +38,7 @@ def _blank(original: type) -> Any:
 
 @functools.cache
 def _converted_class(original: type) -> type:
-    """Our class for a stock one. A user's subclass keeps its methods, and gets ours beneath."""
+    """Our class for one of PyTorch's. A user's subclass keeps its methods, above ours."""
     if original in _OURS_FOR:
         return _OURS_FOR[original]
 
@@ -50,13 +50,13 @@ def _converted_class(original: type) -> type:
 
     members = {"__module__": __name__, "__reduce_ex__": reduce, "_dwconv3d_original": original}
     made = type(
-        f"Depthwise{original.__name__}", (original, _OURS_FOR[_stock_class(original)]), members
+        f"Depthwise{original.__name__}", (original, _OURS_FOR[_pytorch_class(original)]), members
     )
     return made
 
 
 def _original_class(kind: type) -> type | None:
-    return _STOCK_FOR.get(kind) or vars(kind).get("_dwconv3d_original")
+    return _PYTORCH_FOR.get(kind) or vars(kind).get("_dwconv3d_original")
 
 
 def _set_class(layer: nn.Module, kind: type) -> None:
@@ -107,7 +107,7 @@ def own_methods(layer: Layer) -> Iterator[tuple[str, Any]]:
     """Those by which it may compute otherwise than the class that it derives from, with names."""
     kinds = type(layer).__mro__
     subclasses = [
-        kind for kind in kinds[: kinds.index(_stock_class(type(layer)))] if kind not in OURS
+        kind for kind in kinds[: kinds.index(_pytorch_class(type(layer)))] if kind not in OURS
     ]
     for name in _COMPUTING_METHODS:
         yield from (
@@ -124,7 +124,7 @@ def _own_method(layer: Layer) -> str | None:
 
 
 def _stale_attribute(layer: Layer) -> str | None:
-    """One that no longer describes the layer, as after surgery, and that stock reads otherwise."""
+    """One that no longer describes the layer, as after surgery, which PyTorch reads otherwise."""
     if (weight := _plain_weight(layer)) is not None:
         if _weights_channels(layer) != input_channels(layer):
             return "in_channels"
@@ -138,7 +138,7 @@ def _stale_attribute(layer: Layer) -> str | None:
 
 
 def skip_reason(layer: Layer) -> str | None:
-    """Why `convert` leaves a stock layer as it is."""
+    """Why `convert` leaves a layer of PyTorch's as it is."""
     if isinstance(layer, LazyModuleMixin):
         return "it is lazy, and has not run yet"
     if layer.groups != (channels := input_channels(layer)) and not _may_be_depthwise(layer):
@@ -187,8 +187,8 @@ def convert(model: Model) -> Model:
     return model
 
 
-def _stock_padding(layer: DepthwiseConv3d | DepthwiseConvTranspose3d) -> Any:
-    """The layer's padding as its stock class takes it, or None if that cannot express it."""
+def _pytorch_padding(layer: DepthwiseConv3d | DepthwiseConvTranspose3d) -> Any:
+    """The layer's padding as PyTorch's class takes it, or None if that cannot express it."""
     padding = layer.padding
     if not isinstance(padding, str):
         return None if has_pairs(padding) else padding
@@ -201,9 +201,9 @@ def _stock_padding(layer: DepthwiseConv3d | DepthwiseConvTranspose3d) -> Any:
 
 
 def revert(model: Model) -> Model:
-    """Gives each of our layers in `model` its stock class, in place, and FX graphs stock calls.
+    """Gives each of our layers in `model` PyTorch's class, in place, and FX graphs its calls.
 
-    Raises, before it changes anything, if stock PyTorch cannot express one of them.
+    Raises, before it changes anything, if PyTorch cannot express one of them.
     """
     _require_module("model", model)
     changes = []
@@ -211,7 +211,7 @@ def revert(model: Model) -> Model:
         if not isinstance(layer, OURS):
             continue
         kind = _original_class(parametrize.type_before_parametrizations(layer))
-        padding = _stock_padding(layer)
+        padding = _pytorch_padding(layer)
         if kind is None:
             obstacle = f"its class {type(layer).__name__}, which derives from ours"
         elif layer.data_format != "NCDHW":
@@ -224,7 +224,7 @@ def revert(model: Model) -> Model:
         raise ArgumentError(
             f"dwconv3d: cannot revert {name or 'the layer'}: PyTorch has no form for {obstacle}"
         )
-    for graph, nodes in [(graph, stock_nodes(name, graph)) for name, graph in graphs_in(model)]:
+    for graph, nodes in [(graph, pytorch_nodes(name, graph)) for name, graph in graphs_in(model)]:
         replace_nodes(graph, nodes)
     for layer, kind, padding in changes:
         _set_class(layer, kind)

@@ -1,4 +1,4 @@
-"""The part of `revert` for graphs: makes stock calls of those that FX traced from our layers."""
+"""The part of `revert` for graphs: makes PyTorch's calls of those traced from our layers."""
 
 import inspect
 import warnings
@@ -30,7 +30,7 @@ def graphs_in(model: nn.Module) -> Iterator[tuple[str, fx.GraphModule]]:
     if any(map(_holds_operators, model.modules())):
         warnings.warn(
             "dwconv3d.revert cannot take our operators out of an exported or TorchScript graph. "
-            "Make the graph from the stock model, and run it under dwconv3d.enable().",
+            "Make the graph from the unconverted model, and run it under dwconv3d.enable().",
             stacklevel=3,
         )
     for name, module in model.named_modules():
@@ -38,8 +38,8 @@ def graphs_in(model: nn.Module) -> Iterator[tuple[str, fx.GraphModule]]:
             yield name, module
 
 
-def _stock_padding(call: dict[str, Any]) -> Any:
-    """As stock's function takes it, or None. All six sides, if `F.pad` is to add them."""
+def _pytorch_padding(call: dict[str, Any]) -> Any:
+    """As PyTorch's function takes it, or None. All six sides, if `F.pad` is to add them."""
     sides = parse_padding(call["padding"])
     if sides is None:
         is_plain = not call["transposed"] and call["padding_mode"] == "zeros"
@@ -49,8 +49,8 @@ def _stock_padding(call: dict[str, Any]) -> Any:
     return sides[0::2] if sides[0::2] == sides[1::2] else None
 
 
-def stock_nodes(name: str, module: fx.GraphModule) -> Calls:
-    """Raises if stock PyTorch cannot express one of the calls."""
+def pytorch_nodes(name: str, module: fx.GraphModule) -> Calls:
+    """Raises if PyTorch cannot express one of the calls."""
     calls: Calls = {}
     for node in module.graph.find_nodes(op="call_function", target=convolve):
         bound = inspect.signature(convolve).bind(*node.args, **node.kwargs)
@@ -65,21 +65,19 @@ def stock_nodes(name: str, module: fx.GraphModule) -> Calls:
             obstacle = "an output_size, or a geometry that is worked out as it runs"
         elif call["data_format"] != "NCDHW":
             obstacle = f"data_format={call['data_format']!r}"
-        elif _stock_padding(call) is None:
+        elif _pytorch_padding(call) is None:
             obstacle = f"padding={call['padding']!r} with stride={call['stride']}"
         else:
             continue
         place = f"{name}.{node.name}".lstrip(".")
-        raise ArgumentError(
-            f"dwconv3d: cannot revert {place}: a stock graph has no form for {obstacle}"
-        )
+        raise ArgumentError(f"dwconv3d: cannot revert {place}: PyTorch has no form for {obstacle}")
     return calls
 
 
 def replace_nodes(module: fx.GraphModule, calls: Calls) -> None:
     graph = module.graph
     for node, call in calls.items():
-        input, padding, groups = call["input"], _stock_padding(call), call["groups"]
+        input, padding, groups = call["input"], _pytorch_padding(call), call["groups"]
         with graph.inserting_before(node):
             if groups is None:
                 groups = graph.call_method("size", (input, -4))

@@ -22,7 +22,7 @@ from .timing import Work, wall_seconds
 from .versions import versions
 
 CALL_SECONDS = 0.05  # to spend on each timing of a call
-# For each channel of the float64 reference, which stock unfolds into eight bytes a product.
+# For each channel of the float64 reference, which PyTorch unfolds into eight bytes a product.
 REFERENCE_MACS = 1 << 24
 
 _NAMES = ("dx", "dw", "db")
@@ -99,9 +99,9 @@ def _report(use: Use, count: int) -> CallReport:
         return wall_seconds(work, call.device, CALL_SECONDS)
 
     def times(mask: Mask) -> PassTimes:
-        ours, stock = (seconds(forward, mask) for forward in sides)
+        ours, pytorch = (seconds(forward, mask) for forward in sides)
         taken = not use.routed or reason_to_leave(call, mask is None) is None
-        return PassTimes(str(call.plan(mask)), ours, stock, taken)
+        return PassTimes(str(call.plan(mask)), ours, pytorch, taken)
 
     passes = times(None), None if use.mask is None else times(use.mask)
     sliced = _sliced(call)
@@ -119,7 +119,7 @@ def _as_left(report: CallReport) -> CallReport:
 
 
 def compare(module: Callable[..., Any], *example_inputs: Any, **keyword_inputs: Any) -> Comparison:
-    """Measures what dwconv3d gains on a model or callable, stock or converted, on its own device.
+    """Measures what dwconv3d gains on a model or callable, converted or not, on its own device.
 
     Each distinct depthwise call is timed beside PyTorch's and checked against float64; then the
     whole forward and backward pass is timed both ways, compiled if the model is. An enclosing

@@ -35,8 +35,8 @@ class CallReport:
         return {name: times for name, times in both.items() if times is not None}
 
 
-def _times(stock: float, ours: float) -> list[str]:
-    return [f"{stock * 1e3:,.3f}", f"{ours * 1e3:,.3f}", f"{stock / ours:.2f}x"]
+def _times(pytorch: float, ours: float) -> list[str]:
+    return [f"{pytorch * 1e3:,.3f}", f"{ours * 1e3:,.3f}", f"{pytorch / ours:.2f}x"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,7 +83,7 @@ class Comparison:
                 head = [""] * len(head)
         rows.append(["whole step", "", "", "", *_times(self.stock_seconds, self.seconds), ""])
         shares = f"{self.share_before:.0%}", f"{self.share_after:.0%}"
-        rows.append(["depthwise share", "", "", "", *shares, "", ""])
+        rows.append(["depthwise part", "", "", "", *shares, "", ""])
 
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = [

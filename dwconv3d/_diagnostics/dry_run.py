@@ -15,22 +15,22 @@ from torch.nn.modules import module as hooks
 
 from .._operators import backends, internals, ops
 from .._operators.arguments import ArgumentError
-from .._routing.calls import Call, our_call, stock_call
+from .._routing.calls import Call, our_call, pytorch_call
 from .copies import Copier
 from .sharing import CODE
 
-_STOCK_OPERATORS = (torch.ops.aten.convolution, internals.stock_forward)
+_PYTORCH_OPERATORS = (torch.ops.aten.convolution, internals.pytorch_forward)
 
 
 def depthwise_call(operator: Any, arguments: Sequence[Any]) -> Call | None:
     """What `internals.watching` saw, if it is a depthwise 3D convolution that we could run."""
     if operator is ops.conv:
         return our_call(*arguments)
-    if getattr(operator, "overloadpacket", None) not in _STOCK_OPERATORS:
+    if getattr(operator, "overloadpacket", None) not in _PYTORCH_OPERATORS:
         return None
     if backends.fallback_reason(*arguments[:3]) is not None:
         return None
-    return stock_call(*arguments[:9])
+    return pytorch_call(*arguments[:9])
 
 
 def tensors_in(value: Any) -> list[Tensor]:

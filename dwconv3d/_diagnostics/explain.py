@@ -101,14 +101,14 @@ def _verdict(module: nn.Module, has_called: bool, ran: bool) -> str | None:
     if isinstance(module, OURS) and not has_called:
         return "did not run on these inputs" if ran else "give example inputs to see its kernels"
     if isinstance(module, _OTHER_CONVOLUTIONS):
-        return "stock PyTorch, skipped because it is not three-dimensional"
+        return "PyTorch, skipped because it is not three-dimensional"
     if not isinstance(module, Layer) or isinstance(module, OURS):
         return None
     if has_called and switch.is_enabled():
         return None
     if (reason := skip_reason(module)) is not None:
-        return f"stock PyTorch, skipped because {reason}"
-    return "stock PyTorch; dwconv3d.convert would switch it"
+        return f"PyTorch, skipped because {reason}"
+    return "PyTorch; dwconv3d.convert would switch it"
 
 
 def _line(names: Sequence[str], text: str) -> str:

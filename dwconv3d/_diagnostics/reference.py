@@ -1,4 +1,4 @@
-"""What results are judged against: stock PyTorch in float64, and the error bounds."""
+"""What results are judged against: PyTorch in float64, and the error bounds."""
 
 import contextlib
 import math

@@ -13,7 +13,7 @@ from .._layers import eager
 from .._operators import ops
 from .._operators.arguments import ArgumentError
 from .._routing import router, switch
-from .._routing.calls import Call, Mask, stock_call
+from .._routing.calls import Call, Mask, pytorch_call
 from .dry_run import Subject, depthwise_call, tensors_in
 from .timing import Work, seconds_each
 
@@ -46,7 +46,7 @@ def on_kernels(ours: bool) -> Iterator[None]:
 def _backward_call(operator: Any, arguments: Sequence[Any]) -> tuple[Call | None, bool, Any]:
     """Its forward call, whether that is routed, and its mask."""
     if operator is torch.ops.aten.convolution_backward.default:
-        return stock_call(*arguments[1:3], None, *arguments[4:10]), True, arguments[10]
+        return pytorch_call(*arguments[1:3], None, *arguments[4:10]), True, arguments[10]
     if operator is not ops.conv_backward:
         return None, False, None
     dy, _, weight, multiplier, size, *rest = arguments
@@ -160,7 +160,7 @@ class Step:
         return marks[0] - before
 
     def seconds(self) -> tuple[float, float]:
-        """Ours and stock's, in turns, so that a drift of the machine's speed reaches both."""
+        """Ours and PyTorch's, in turns, so that a drift of the machine's speed reaches both."""
 
         def once(ours: bool) -> float:
             step = self.prepared()
@@ -169,5 +169,5 @@ class Step:
 
         once(False)  # `routed_calls` has warmed up the other side.
         rounds = [(once(True), once(False)) for _ in range(ROUNDS)]
-        ours, stock = map(statistics.median_low, zip(*rounds, strict=True))
-        return ours, stock
+        ours, pytorch = map(statistics.median_low, zip(*rounds, strict=True))
+        return ours, pytorch

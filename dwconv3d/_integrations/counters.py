@@ -29,12 +29,12 @@ def _in_ncdhw(
 
 
 def _add_classes(table: Table) -> None:
-    for ours, stock in (
+    for ours, pytorch in (
         (DepthwiseConv3d, nn.Conv3d),
         (DepthwiseConvTranspose3d, nn.ConvTranspose3d),
     ):
-        if stock in table:
-            hook = table[stock]
+        if pytorch in table:
+            hook = table[pytorch]
             table[ours] = update_wrapper(partial(_in_ncdhw, hook), hook)
 
 

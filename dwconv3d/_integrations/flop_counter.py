@@ -20,7 +20,7 @@ def _backward_flops(
 
 
 def register_formulas() -> None:
-    """Like torch's formulas for stock convolution, these leave out the bias."""
+    """Like torch's formulas for PyTorch's convolution, these leave out the bias."""
     from torch.utils.flop_counter import register_flop_formula
 
     register_flop_formula(torch.ops.dwconv3d.conv)(_conv_flops)

@@ -1,4 +1,4 @@
-"""Tells when a tool has patched the code that a stock layer runs, which ours must then run too."""
+"""Tells when a tool has patched the code of PyTorch's layers, which ours must then run too."""
 
 from collections.abc import Callable
 from types import BuiltinFunctionType

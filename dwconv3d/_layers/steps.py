@@ -11,7 +11,7 @@ from .._operators.arguments import (
     Sides,
     Triple,
     is_ndhwc,
-    is_stock_padding,
+    is_pytorch_padding,
     ncdhw_shape,
     require_groups,
     resolve,
@@ -31,9 +31,9 @@ def from_ncdhw(tensor: Tensor, ndhwc: bool, batched: bool) -> Tensor:
 
 
 def padding_of(padding: Any, stride: Any, padding_mode: str, mode_sides: Any) -> Any:
-    """`mode_sides` is the list that a stock layer hands to `F.pad` in a mode other than zeros,
-    whatever its `padding` says. It does not apply to the forms of padding that stock lacks."""
-    if mode_sides is None or padding_mode == "zeros" or not is_stock_padding(padding, stride):
+    """`mode_sides` is the list that PyTorch's layer hands to `F.pad` in a mode other than zeros,
+    whatever its `padding` says. It does not apply to the forms of padding that PyTorch lacks."""
+    if mode_sides is None or padding_mode == "zeros" or not is_pytorch_padding(padding, stride):
         return padding
     return tuple([(mode_sides[i], mode_sides[i + 1]) for i in (4, 2, 0)])
 

@@ -50,7 +50,7 @@ def _sides(value: Any) -> list[int] | None:
     return [sizes[0], sizes[0], sizes[1], sizes[1], sizes[2], sizes[2]]
 
 
-def _is_stock(padding: Any, sides: list[int] | None, stride: Any) -> bool:
+def _is_pytorch(padding: Any, sides: list[int] | None, stride: Any) -> bool:
     if torch.jit.isinstance(padding, tuple[tuple[int, int], tuple[int, int], tuple[int, int]]):
         return False
     return sides is not None or max(_ints("stride", stride)) == 1
@@ -72,7 +72,7 @@ def convolve(
     mode_sides: list[int] | None = None,
 ) -> Tensor:
     sides = _sides(padding)
-    if mode_sides is not None and padding_mode != "zeros" and _is_stock(padding, sides, stride):
+    if mode_sides is not None and padding_mode != "zeros" and _is_pytorch(padding, sides, stride):
         sides = mode_sides[4:6] + mode_sides[2:4] + mode_sides[0:2]
     return torch.ops.dwconv3d.layer(
         input,

@@ -97,7 +97,7 @@ def has_pairs(padding: Any) -> bool:
     return isinstance(padding, (tuple, list)) and isinstance(padding[0], (tuple, list))
 
 
-def is_stock_padding(padding: Any, stride: Ints) -> bool:
+def is_pytorch_padding(padding: Any, stride: Ints) -> bool:
     """Whether `nn.Conv3d` takes a layer's stored padding."""
     return not has_pairs(padding) and (padding != "same" or tuple(stride) == (1, 1, 1))
 

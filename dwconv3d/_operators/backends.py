@@ -25,7 +25,7 @@ _REINSTALL = "pip install --force-reinstall --no-deps --no-build-isolation ."
 DTENSOR = "torch.distributed.tensor.DTensor"
 
 # Subclasses whose own handling of operators is known to pass ours through. Any other may give
-# convolution a meaning of its own, as tensors sharded in space do, and must meet the stock one.
+# convolution a meaning of its own, as tensors sharded in space do, and must meet PyTorch's.
 _TRANSPARENT_SUBCLASSES = internals.TRANSPARENT_SUBCLASSES | {
     "torch.nn.parameter.Parameter",
     "torch.nn.parameter.Buffer",

@@ -10,7 +10,7 @@ from torch import Tensor
 from .geometry import Ints
 from .ops import Gradients
 
-# Set while `compare` times PyTorch, so that converted layers run as stock ones.
+# Set while `compare` times PyTorch, so that converted layers run as PyTorch's.
 is_forced = False
 
 

@@ -112,7 +112,7 @@ def raw_call(operator: Any) -> Callable[..., Any]:
 
 # Routing, and watching a model
 
-_ROUTING = "reaching stock convolutions"
+_ROUTING = "reaching PyTorch's convolutions"
 _ROUTING_NAMES = (
     "torch._C:DisableTorchFunction",
     "torch._C:_dispatch_keyset_full_after",
@@ -125,11 +125,11 @@ _ROUTING_NAMES = (
 (
     without_torch_function,
     _keys_below,
-    stock_backend,
-    stock_memory_format,
+    pytorch_backend,
+    pytorch_memory_format,
     _current_node,
     next_node_number,
-    stock_forward,
+    pytorch_forward,
 ) = (_needed_later(name, _ROUTING) for name in _ROUTING_NAMES)
 
 

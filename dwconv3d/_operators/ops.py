@@ -2,7 +2,7 @@
 
 Tensors are 5-D with an NCDHW shape. `padding` holds before and after for D, H and W. A transposed
 layer's padding crops, and has its output padding folded in, so an `after` may be negative. A
-gradient that is not needed comes back undefined, that is None, as from stock's backward operator.
+gradient that is not needed comes back undefined, that is None, as from PyTorch's backward operator.
 """
 
 import torch

@@ -86,7 +86,7 @@ def _resolve(*facts: Any) -> tuple[Any, ...] | None:
     return *geometry, transposed
 
 
-def stock_call(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Call | None:
+def pytorch_call(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Call | None:
     """From the arguments of `aten::convolution`, if they are a valid depthwise 3D call."""
     stride, padding, dilation, transposed, output_padding, groups = options
     shape = input.shape
@@ -101,7 +101,7 @@ def stock_call(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
     if (geometry := _resolve(*facts)) is None or (not transposed and any(output_padding)):
         return None
     try:
-        last = stock_layout(input, weight, bias, *options)
+        last = pytorch_layout(input, weight, bias, *options)
     except RuntimeError:
         return None
     # There PyTorch's layout follows the thread count, and the order of our sums must not.
@@ -110,10 +110,10 @@ def stock_call(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
     return Call._make((device, dtype, *facts[:2], *geometry, last))
 
 
-def stock_layout(input: Tensor, weight: Tensor, *rest: Any) -> bool:
-    """Whether `aten::convolution` gives channels-last results. It raises stock's own errors."""
-    backend = internals.stock_backend(input, weight, *rest)
-    layout = internals.stock_memory_format(input, weight, backend)
+def pytorch_layout(input: Tensor, weight: Tensor, *rest: Any) -> bool:
+    """Whether `aten::convolution` gives channels-last results. It raises PyTorch's own errors."""
+    backend = internals.pytorch_backend(input, weight, *rest)
+    layout = internals.pytorch_memory_format(input, weight, backend)
     if layout != torch.channels_last_3d or not input.is_cpu:
         return layout == torch.channels_last_3d
     # oneDNN judges the operands again once they are dense, when a 1x1x1 weight has no layout left.

@@ -2,7 +2,7 @@
 
 Every forward call ends in `aten::_convolution`, and every backward one in
 `aten::convolution_backward`. We join both at the dispatch key BackendSelect, which they leave free.
-Autograd, autocast, tracers and tensor subclasses lie above it, so they see stock PyTorch. Whatever
+Autograd, autocast, tracers and tensor subclasses lie above it, so they see PyTorch. Whatever
 kernel is registered for the device lies below, and gets each call that we leave.
 """
 
@@ -17,7 +17,7 @@ from torch import Tensor
 from .._autograd import launch
 from .._operators import backends, internals, ops
 from .._operators.geometry import Ints, dense_strides
-from .calls import Call, reason_to_leave, stock_call, stock_layout
+from .calls import Call, pytorch_call, pytorch_layout, reason_to_leave
 
 TAKEN, LEFT = 0, 1
 counts: MutableSequence[int] = array("q", [0, 0])  # of depthwise passes, forward or backward
@@ -43,9 +43,9 @@ def _left(call: Call, is_forward: bool) -> Route | None:
 @internals.left_uncompiled
 def forward_route(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Route:
     with internals.without_torch_function():
-        if (call := stock_call(input, weight, bias, *options)) is None:
+        if (call := pytorch_call(input, weight, bias, *options)) is None:
             return Route()
-        strides = dense_strides(call.output_shape, stock_layout(input, weight, bias, *options))
+        strides = dense_strides(call.output_shape, pytorch_layout(input, weight, bias, *options))
     return _left(call, True) or Route(TAKEN, call.geometry, [strides])
 
 
@@ -53,11 +53,11 @@ def forward_route(input: Tensor, weight: Tensor, bias: Tensor | None, *options: 
 def backward_route(dy: Tensor, input: Tensor, weight: Tensor, *rest: Any) -> Route:
     options, mask = rest[:6], rest[6:]
     with internals.without_torch_function():
-        if (call := stock_call(input, weight, None, *options)) is None or not any(mask):
+        if (call := pytorch_call(input, weight, None, *options)) is None or not any(mask):
             return Route()
         if (dy.device, dy.dtype, list(dy.shape)) != (call.device, call.dtype, call.output_shape):
             return Route()
-        last = stock_layout(input, weight, None, *options)
+        last = pytorch_layout(input, weight, None, *options)
     strides = [dense_strides(shape, last) for shape in (call.input_shape, call.weight_shape)]
     sizes = call.multiplier, call.input_shape[2:]
     return _left(call, False) or Route(TAKEN, (*sizes, *call.geometry, *mask), strides)
@@ -83,7 +83,7 @@ class _PythonRouter:
                 results = self._run(ops.raw_conv, arguments[:3], forward(*arguments[:9]))
                 if results:
                     return results[0]
-            return internals.pass_on(stock_forward, keys, arguments)
+            return internals.pass_on(pytorch_forward, keys, arguments)
 
         @internals.left_uncompiled
         def backward_kernel(keys: Any, *arguments: Any) -> Any:
@@ -91,13 +91,13 @@ class _PythonRouter:
                 route = backward(*arguments[:3], *arguments[4:10], *arguments[10])
                 if results := self._run(ops.raw_conv_backward, arguments[:3], route):
                     return results
-            return internals.pass_on(stock_backward, keys, arguments)
+            return internals.pass_on(pytorch_backward, keys, arguments)
 
-        stock_forward = internals.stock_forward.default
-        stock_backward = torch.ops.aten.convolution_backward.default
+        pytorch_forward = internals.pytorch_forward.default
+        pytorch_backward = torch.ops.aten.convolution_backward.default
         self._library = internals.lasting_library("aten", "IMPL")
-        self._library.impl(stock_forward, forward_kernel, "BackendSelect", with_keyset=True)
-        self._library.impl(stock_backward, backward_kernel, "BackendSelect", with_keyset=True)
+        self._library.impl(pytorch_forward, forward_kernel, "BackendSelect", with_keyset=True)
+        self._library.impl(pytorch_backward, backward_kernel, "BackendSelect", with_keyset=True)
 
     def set(self, on: bool) -> None:
         self._switch.set(on, internals.next_node_number())

@@ -1,4 +1,4 @@
-"""`enable`, `disable` and `is_enabled`: whether stock convolutions are routed to our kernels."""
+"""`enable`, `disable` and `is_enabled`: whether PyTorch's convolutions run on our kernels."""
 
 import contextlib
 import functools
@@ -89,7 +89,7 @@ class Enabled:
 def enable() -> Enabled:
     """Runs every depthwise 3D convolution of this process on our kernels, whoever calls it.
 
-    Models stay stock. It takes effect at once, on all threads, and stands until `disable`. As a
+    No model changes. It takes effect at once, on all threads, and stands until `disable`. As a
     `with` block or a decorator it lasts for that block or each call instead. A backward pass
     follows its forward pass. Other convolutions go to PyTorch unchanged, as do the kinds of
     depthwise one on which PyTorch can be faster.

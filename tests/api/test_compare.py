@@ -53,7 +53,7 @@ def test_it_reports_each_distinct_call_and_the_step(real_device, prepare, tmp_pa
         assert 0 < call.error <= call.bound == 2e-5
         assert min(call.forward.seconds, call.backward.stock_seconds) > 0
     assert min(report.seconds, report.stock_seconds, report.share_before, report.share_after) > 0
-    for words in ("whole step", "depthwise share", report.calls[0].backward.kernel, "torch "):
+    for words in ("whole step", "depthwise part", report.calls[0].backward.kernel, "torch "):
         assert words in str(report)
     assert "[3/3] the whole step" in capsys.readouterr().err
 
@@ -137,6 +137,7 @@ def test_a_call_has_a_backward_pass_if_the_step_runs_one(prepare):
     assert names.count("dwconv3d::conv_backward") == 2
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_compiled_model_is_timed_compiled_with_inductor(frozen):
     torch.compiler.reset()
@@ -164,6 +165,7 @@ def test_an_empty_batch_has_no_calls(prepare):
     assert (report.calls, report.share_before) == ([], 0)
 
 
+@pytest.mark.ci
 def test_a_sliding_window_function_with_keyword_inputs():
     infer = pytest.importorskip("monai.inferers").sliding_window_inference
     model, x = nn.Conv3d(4, 4, 3, padding=1, groups=4), volume(1, 4, 8, 4, 4, dtype=torch.float32)

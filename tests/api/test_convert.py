@@ -225,8 +225,8 @@ def test_explain_names_every_convolution_and_its_plans():
     assert f"| backward: {backward}" in first
     assert "0.unused [DepthwiseConv3d]: did not run" in text
     assert "2 [DepthwiseConvTranspose3d]: 2x8x3x3x3 k3" in second
-    assert "3 [Conv3d]: stock PyTorch, skipped because it is not depthwise" in text
-    assert "4 [Conv3d]: stock PyTorch; dwconv3d.convert would switch it" in text
+    assert "3 [Conv3d]: PyTorch, skipped because it is not depthwise" in text
+    assert "4 [Conv3d]: PyTorch; dwconv3d.convert would switch it" in text
 
 
 def test_explain_gives_equal_calls_and_equal_verdicts_one_line():
@@ -238,7 +238,7 @@ def test_explain_gives_equal_calls_and_equal_verdicts_one_line():
     summary, calls, dense = explain(nn.Sequential(*layers).double(), volume()).splitlines()
     assert summary == "Depthwise 3D calls: 4, of which 1 distinct; 4 on our kernels."
     assert calls.startswith("  4x 2 [DepthwiseConv3d] and 3 more: 2x4x3x6x5 k1 float64")
-    assert dense.startswith("  8x 0 [Conv3d] and 7 more: stock PyTorch, skipped")
+    assert dense.startswith("  8x 0 [Conv3d] and 7 more: PyTorch, skipped")
 
 
 def test_explain_sees_autocast_and_the_meta_device():

@@ -287,5 +287,6 @@ def check_ddp_on_one_rank_and_fsdp():
         dwconv3d.compare(fully_shard(nn.Sequential(nn.Conv3d(4, 4, 1))), X)
 
 
+@pytest.mark.ci
 def test_distributed_models(tmp_path):
     run_on_ranks(2, tmp_path, [check_ddp_on_one_rank_and_fsdp])

@@ -131,6 +131,7 @@ def test_deterministic_replication_is_left_to_pytorchs_python():
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.ci
 def test_an_eager_forward_pass_under_compiled_autograd():
     model, original = model_twins()
     for size in (5, 7):
@@ -152,6 +153,7 @@ sys.exit(pytest.main(sys.argv[1:]))
 """
 
 
+@pytest.mark.ci
 def test_python_alone_behaves_the_same():
     here = Path(__file__).parent
     files = [here / f"test_{name}.py" for name in ("switch", "enable", "autograd", "as_pytorch")]

@@ -84,6 +84,7 @@ CALLERS = {
 }
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("wrap", CALLERS.values(), ids=CALLERS)
 def test_every_caller_is_routed(wrap):
     model, x = wrap(small_model()), volume()

@@ -16,6 +16,8 @@ from dwconv3d._integrations.import_hooks import when_imported
 from dwconv3d._operators import backends
 from tests.api.twins import run_python
 
+pytestmark = pytest.mark.ci
+
 PACKAGE = Path(dwconv3d.__file__).parent
 
 LIGHT_IMPORT = """

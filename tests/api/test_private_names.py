@@ -4,8 +4,12 @@ import json
 import re
 from pathlib import Path
 
+import pytest
+
 import dwconv3d
 from tests.api.twins import run_python
+
+pytestmark = pytest.mark.ci
 
 PACKAGE = Path(dwconv3d.__file__).parent
 

@@ -15,6 +15,8 @@ import pytest
 import dwconv3d
 from tests.api.twins import run_python
 
+pytestmark = pytest.mark.ci
+
 CONVOLVE = """
 import torch
 def convolve(groups=4):
@@ -140,6 +142,8 @@ def test_a_signal_reaches_the_program(tmp_path, number):
     options = {
         "cwd": Path(dwconv3d.__file__).parents[1],
         "env": os.environ | {"TMPDIR": str(tmp_path)},
+        # A shell's background jobs ignore SIGINT, and so would their children.
+        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     }
     with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as process:
         assert process.stdout.readline() == b"ready\n"

@@ -182,6 +182,7 @@ def test_it_follows_a_forward_pass_of_another_thread():
     assert taken(outputs[0].sum().backward) == 2
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("theirs_first", [False, True])
 def test_another_librarys_kernel_may_come_and_go(theirs_first):
     program = f"""

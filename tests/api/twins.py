@@ -15,7 +15,7 @@ from torch import nn
 import dwconv3d
 from tests.support.calls import differentiable_forward
 from tests.support.operands import draw, normal
-from tests.support.oracle import stock_forward
+from tests.support.oracle import pytorch_forward
 from tools.layers import make_layer
 
 PLAIN = make_layer(
@@ -33,7 +33,7 @@ def ours(layer):
 
 def stock(layer):
     def forward(x, weight, bias):
-        y = stock_forward(layer, x, weight)
+        y = pytorch_forward(layer, x, weight)
         return y if bias is None else y + bias.view(-1, 1, 1, 1)
 
     return forward

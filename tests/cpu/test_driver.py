@@ -31,6 +31,7 @@ def needs(*programs):
     return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
 
 
+@pytest.mark.ci
 def test_under_address_and_undefined_behaviour_sanitizers():
     assert passed_isas(build("asan", "cpu_driver_asan"), "400") == _cpu.available_isas()
 

@@ -67,6 +67,7 @@ def test_small_integers_are_exact(isa, dtype, channels_last):
         check("cpu", layer, dtype, channels_last, placements=("offset-1",) * 4)
 
 
+@pytest.mark.ci
 @each_layout
 @each_case(TILED)
 def test_tiles_join_up(isa, layer, channels_last):
@@ -127,6 +128,7 @@ def test_every_16_bit_value_rounds_as_torch_does(isa, dtype, channels_last):
     assert_exact("y", y.masked_fill(y.isnan(), 0), expected.masked_fill(expected.isnan(), 0))
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_every_thread_flushes_denormals_as_the_caller_does(dtype):
     program = f"""
@@ -145,6 +147,7 @@ assert dwconv3d.depthwise_conv3d(x, weight).all()
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.ci
 def test_a_failed_allocation_says_what_and_how_much():
     program = """
 import resource, torch, dwconv3d

@@ -162,7 +162,7 @@ def test_the_modules_need_only_torchs_stable_libraries(wheel, tmp_path):
 
 @needs_toolkit
 def test_a_cuda_wheel_under_a_cpu_torch(empty, wheel):
-    # pip finds this build through PIP_EXTRA_INDEX_URL or PIP_FIND_LINKS; see docs/install.md.
+    # pip finds this build through PIP_EXTRA_INDEX_URL or PIP_FIND_LINKS; see docs/contributing.md.
     empty.install("torch==2.13.0+cpu", "numpy", wheel)
     assert empty.python("-W", "error", "-c", "import dwconv3d") == ""
     empty.python("-m", "dwconv3d", "check")

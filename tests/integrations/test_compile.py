@@ -28,6 +28,8 @@ from tests.api.twins import (
 from tests.support.cases import each_mask
 from tests.support.operands import place
 
+pytestmark = pytest.mark.ci
+
 LAST = torch.channels_last_3d
 
 

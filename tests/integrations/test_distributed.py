@@ -20,6 +20,8 @@ from tests.integrations.ranks import run_on_ranks
 from tests.support.cases import MASKS
 from tools.layers import make_layer
 
+pytestmark = pytest.mark.ci
+
 R, BATCH, CHANNEL = Replicate(), Shard(0), Shard(1)
 
 

@@ -169,6 +169,7 @@ def test_and_a_layer_of_another_data_format(count):
     assert count(nn.Sequential(ours), X.movedim(1, -1)) == count(nn.Sequential(stock), X)
 
 
+@pytest.mark.ci
 def test_a_counter_that_was_imported_first_counts_too():
     pytest.importorskip("thop")
     program = """

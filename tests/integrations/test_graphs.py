@@ -65,6 +65,7 @@ def assert_same_model(graph, model):
     assert {"dwconv3d::conv", "dwconv3d::conv_backward"} <= set(names)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_with_dynamic_sizes_then_train(strict):
     model = Everything()

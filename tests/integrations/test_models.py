@@ -9,6 +9,8 @@ from torch.testing import assert_close
 import dwconv3d
 from tests.api.twins import operator_names, volume
 
+pytestmark = pytest.mark.ci
+
 
 def x3d_m():
     x3d = pytest.importorskip("pytorchvideo.models.x3d")

@@ -9,6 +9,8 @@ from torch.testing import assert_close
 from dwconv3d import DepthwiseConv3d, DepthwiseConvTranspose3d, depthwise_conv3d
 from tests.api.twins import model_twins, volume
 
+pytestmark = pytest.mark.ci
+
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 pytest.importorskip("onnxscript")

@@ -26,6 +26,8 @@ import dwconv3d
 from tests.api.twins import volume
 from tests.integrations.ranks import run_on_ranks
 
+pytestmark = pytest.mark.ci
+
 PAGE = Path(__file__).resolve().parents[2] / "docs/large-volumes.md"
 DEPTH, HEIGHT, WIDTH = 2, 3, 4
 FLOAT64 = {"rtol": 1e-10, "atol": 1e-10}

@@ -12,6 +12,8 @@ from tests.api.twins import operator_names, volume
 from tests.support.cases import each_layout
 from tests.support.oracle import assert_close
 
+pytestmark = pytest.mark.ci
+
 
 def x3d():
     models = pytest.importorskip("pytorchvideo.models.x3d")

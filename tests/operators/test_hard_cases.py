@@ -23,6 +23,7 @@ def test_bfloat16_channels_last_with_windows_wholly_in_the_padding(backend):
     check(backend, layer, torch.bfloat16, True, normal)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("kernel", [1, 3])
 @each_layout
 def test_ten_million_terms_of_one_sign(backend, channels_last, kernel):
@@ -133,6 +134,7 @@ def test_channels_that_are_no_multiple_of_a_vector(backend, dtype, channels):
 LONG = 65_540
 
 
+@pytest.mark.ci
 @each_layout
 @each_case(
     {

@@ -9,6 +9,8 @@ from tests.support.operands import draw, place_all
 from tests.support.oracle import assert_close, assert_results, oracle
 from tools.layers import make_layer
 
+pytestmark = pytest.mark.ci
+
 BEYOND_EVERY_WINDOW = {
     "wide": make_layer((1, 8, 1, 1, 8), 3, padding=(1, 1, 20000)),
     "tall": make_layer((1, 8, 1, 8, 1), 3, padding=(1, 20000, 1)),

@@ -12,6 +12,7 @@ from tools.layers import make_layer
 SMALL = make_layer((2, 4, 3, 4, 8), 3, multiplier=2)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize(
     "placements",
     [

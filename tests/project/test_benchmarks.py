@@ -29,18 +29,17 @@ def nominal_machine(monkeypatch):
     """Ceilings take seconds to measure, and allocator settings would outlive the test."""
     monkeypatch.setattr(machine, "bandwidth", lambda *_: 1e9)
     monkeypatch.setattr(machine, "fma_rate", lambda *_: 1e9)
-    monkeypatch.setattr("benchmarks.report.fma_rate", lambda *_: 1e9)
     monkeypatch.setattr(machine, "set_allocator", lambda _: None)
 
 
 def test_listed_layers_can_be_typed_and_have_stocks_output_shape():
     layers = load_layers()
-    assert (len(layers), sum(layer.core for layer in layers)) == (119, 21)
+    assert (len(layers), sum(layer.core for layer in layers)) == (134, 21)
     for layer in layers:
         typed = parse_layer(layer.spec)
         assert typed == dataclasses.replace(layer, model="custom", count=1, core=False)
         x, weight = (torch.empty(s, device="meta") for s in (typed.shape, typed.weight_shape))
-        assert contenders.stock_conv(layer, x, weight, None).shape == layer.output_shape
+        assert contenders.pytorch_conv(layer, x, weight, None).shape == layer.output_shape
 
 
 def test_scaling_keeps_width_and_geometry_and_an_output():
@@ -62,14 +61,13 @@ def test_compulsory_bytes_leave_out_what_no_window_meets():
     layer = parse_layer("1x1x1x1x16 k1x1x3 s1x1x8")  # Windows meet 0, 1, 7, 8 and 9.
     assert layer.compulsory_bytes("forward", 4) == 4 * (5 + 3 + 2)
     assert layer.compulsory_bytes("backward", 2) == 2 * (2 + 5 + 2 * 3 + 16)
-    assert layer.reach[0] == 5 / 6
 
 
 def test_a_run_writes_its_table_summary_json_and_chart(tmp_path, capsys):
     assert main([*SMALL, "--json", f"{tmp_path}/a.json", "--chart", f"{tmp_path}/a.svg"])
     rows = json.loads((tmp_path / "a.json").read_text())["rows"]
     assert len(rows) == 2 * 2 * 3
-    for name in ("ours", "stock NCDHW", "stock NDHWC"):
+    for name in ("ours", "PyTorch NCDHW", "PyTorch NDHWC"):
         forward, backward, both = (row["measured"][name]["seconds"] for row in rows[:3])
         assert both == forward + backward > 0
     assert "backward NDHWC vs fastest peer" in capsys.readouterr().out
@@ -121,7 +119,7 @@ def test_the_gpu_contenders_compute_the_layer(real_device, text, monkeypatch):
         wanted = {"y"} if mask is None else set(itertools.compress(contenders.GRADIENTS, mask))
         for contender in (
             contenders.our_operators(layout),
-            contenders.stock_operators,
+            contenders.pytorch_operators,
             contenders.native,
             contenders.cudnn,
         ):
@@ -145,7 +143,7 @@ def test_a_gpu_run_keeps_the_defaults_and_judges_by_the_fastest_peer(tmp_path):
     assert (torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32) == flags
     (row,) = json.loads((tmp_path / "a.json").read_text())["rows"]
     timed = {name for name, each in row["measured"].items() if each["seconds"]}
-    assert timed == {"ours", "native", *(f"{a} {b}" for a in ("stock", "tuned") for b in LAYOUTS)}
+    assert timed == {"ours", "native", *(f"{a} {b}" for a in ("PyTorch", "tuned") for b in LAYOUTS)}
 
 
 def test_the_overhead_mode_gives_ratios_and_stops_in_time(tmp_path, capsys):
@@ -165,6 +163,7 @@ def test_random_layers_repeat_and_span_the_range():
     assert {1, 2048} <= {layer.channels for layer in layers}
 
 
+@pytest.mark.ci
 def test_the_search_for_cliffs_reports_ratios_and_fails_on_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr(cliffs, "random_layers", lambda _: iter([parse_layer(SMALL[-1])]))
     monkeypatch.setattr(cliffs, "LEAST_SECONDS", 0)
@@ -176,14 +175,15 @@ def test_the_search_for_cliffs_reports_ratios_and_fails_on_a_wrong_result(monkey
     assert not main(arguments)
 
 
+@pytest.mark.ci
 def test_the_search_for_cliffs_goes_on_after_stock_crashes(monkeypatch, capsys):
     class Crash:
         def __reduce__(self):
-            monkeypatch.setattr(cliffs, "stock_seconds", stock_seconds)
+            monkeypatch.setattr(cliffs, "pytorch_seconds", pytorch_seconds)
             return os._exit, (1,)
 
-    stock_seconds = cliffs.stock_seconds
-    monkeypatch.setattr(cliffs, "stock_seconds", Crash())
+    pytorch_seconds = cliffs.pytorch_seconds
+    monkeypatch.setattr(cliffs, "pytorch_seconds", Crash())
     monkeypatch.setattr(cliffs, "random_layers", lambda _: iter([parse_layer(SMALL[-1])]))
     monkeypatch.setattr(cliffs, "LEAST_SECONDS", 0)
     assert main(["cliffs", *SMALL[:4], "--dtype", "float32"])
@@ -192,6 +192,7 @@ def test_the_search_for_cliffs_goes_on_after_stock_crashes(monkeypatch, capsys):
     assert "Of 1 passes" in printed
 
 
+@pytest.mark.ci
 def test_a_worker_that_hangs_is_replaced():
     with contextlib.closing(Worker()) as worker:
         assert worker.call(signal.pause, seconds=0.1) is None
@@ -205,7 +206,7 @@ def test_whole_steps_agree_and_are_timed(monkeypatch, tmp_path, routed):
     assert main(["steps", "--device", "cpu", "--model", "tiny", "--json", f"{tmp_path}/a.json"])
     (row,) = json.loads((tmp_path / "a.json").read_text())["rows"]
     assert row["errors"]["gradient"] < 1e-5
-    assert min(row["ours"]["seconds"], row["stock"]["seconds"]) > 0
+    assert min(row["ours"]["seconds"], row["PyTorch"]["seconds"]) > 0
 
 
 def test_gpu_check_goes_on_after_each_kind_of_failure_and_adds_up_its_calls(tmp_path):
@@ -231,6 +232,7 @@ def test_gpu_check_goes_on_after_each_kind_of_failure_and_adds_up_its_calls(tmp_
     assert gpu_check.conclude(list(verdicts), verdicts) == ("FAILED: exits, absent", 1)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("workers", [[], ["-n", "1"]])
 def test_gpu_check_names_failures_although_the_tests_are_killed(tmp_path, workers):
     if workers:
@@ -254,11 +256,10 @@ def test_gpu_check_names_failures_although_the_tests_are_killed(tmp_path, worker
     assert "test_four.py::test_it[" in failure
 
 
-def test_gpu_check_times_tensor_core_layers_early_and_profiles_last(tmp_path):
+def test_gpu_check_times_tensor_core_layers_early(tmp_path):
     steps = gpu_check.make_steps(tmp_path)
     assert [step.name for step in steps[:4]] == ["gpu", "build", "check", "headline"]
     assert {parse_layer(text).kernel[0] for text in gpu_check.HEADLINE} == {3, 5, 7}
-    assert [step for step in steps if "--kernel-names" in step.command] == steps[-1:]
     for step in steps:
         if step.command[1:3] == ["-m", "benchmarks"]:
             words = [word.replace(gpu_check.MINUTES, "1") for word in step.command[3:]]

@@ -32,6 +32,7 @@ def test_only_python_blocks_are_taken():
     assert python_of(page) == "\n" * 6 + "if x:\n    y\n\n\n"
 
 
+@pytest.mark.ci
 @each_page([page for page in PAGES if python_of(page.read_text()).strip()])
 def test_the_examples_run(page, tmp_path):
     script = tmp_path / f"example_{page.stem.replace('-', '_')}.py"
