@@ -21,6 +21,8 @@ def emulated_plans(gpu, kernels=None, family=None, finite=True):
         for index, plan in enumerate(library.plans(fields, gpu, alignment)):
             if family is not None and family not in plan.families:
                 continue
+            for launch in plan.launches:  # Any more might not find their registers.
+                assert launch.figures["threads"] <= (512 if launch.family == "resident" else 256)
             with emulated(dataclasses.replace(gpu, plan=index, finite=finite)) as ran:
                 yield plan
             if kernels is not None:

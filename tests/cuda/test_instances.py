@@ -61,7 +61,7 @@ def random_layer(rng):
     if not pointwise and rng.random() < 0.4:
         kernel[0], stride[0] = rng.randint(1, 9), rng.choice([1, 1, 2, 3])
     while True:
-        dilation = [rng.choice([1, 1, 1, 2, 3]) if s == 1 else 1 for s in stride]
+        dilation = [rng.choice([1, 1, 1, 2, 3] if s == 1 else [1, 1, 1, 1, s]) for s in stride]
         halves = [d * (k // 2) for k, d in zip(kernel, dilation, strict=True)]
         if not pointwise and rng.random() < 0.5:
             halves = [(rng.randint(0, 2 * h + 2), rng.randint(0, 2 * h + 2)) for h in halves]

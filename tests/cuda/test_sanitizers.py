@@ -49,7 +49,7 @@ def check(sanitizer, calls):
     return {family for plan in plans for family in Plan.of(json.loads(plan)).families}
 
 
-FAMILIES = {"march", "mma", "wide", "flat", "pointwise", "direct", "general"}
+FAMILIES = {"march", "mma", "wide", "flat", "resident", "pointwise", "direct", "general"}
 
 
 @pytest.mark.parametrize(

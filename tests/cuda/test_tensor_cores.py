@@ -157,6 +157,26 @@ def test_a_larger_layer_meets_them_too(
 
 
 @EACH_GPU
+@each_layout
+@pytest.mark.parametrize(
+    ("stride", "dilation", "padding"),
+    [(2, 2, 4), (2, 4, 8), (4, 2, 2), ((2, 1, 3), (2, 2, 3), ((0, 3), (1, 2), (6, 1)))],
+    ids=str,
+)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_stride_with_a_dilation_reads_a_lattice(
+    each_plan, device, transposed, stride, dilation, padding, channels_last
+):
+    shape = (2, 2, 4, 5, 6) if transposed else (2, 2, 11, 14, 19)
+    layer = make_layer(shape, 5, stride, padding, dilation, transposed=transposed)
+    operands = draw(layer, torch.float16)
+    towards_coarse = (True, False, False) if transposed else None
+    for mask in (towards_coarse, (False, True, not transposed)):
+        for results in on_tensor_cores(each_plan, device, layer, operands, channels_last, mask, 2):
+            assert_results(results, oracle(layer, operands))
+
+
+@EACH_GPU
 @pytest.mark.parametrize("kernel", [3, (1, 5, 5)])
 def test_truncation_does_not_add_up_in_long_sums(each_plan, device, kernel):
     layer = make_layer((1, 1, 1100, 16, 16), kernel)

@@ -10,6 +10,7 @@
 #include <string>
 
 #include "core/error.h"
+#include "cuda/families/resident/params.h"
 #include "fiber.h"
 #include "observer.h"
 
@@ -148,8 +149,9 @@ void check_launch(const void* kernel, const Grid& grid) {
           grid.blocks, " blocks is invalid");
   require(grid.threads >= 1 && grid.threads <= kMaxBlockThreads, "a block of ", grid.threads,
           " threads is invalid");
-  // With any cap up to 255 registers, 256 threads fit in an SM's 64K.
-  require(grid.threads <= dwconv3d::cuda::kMaxThreads, "a block of ", grid.threads,
+  // With any cap up to 255 registers, 256 threads fit in an SM's 64K. One family asserts a lower
+  // cap.
+  require(grid.threads <= dwconv3d::cuda::kResidentThreads, "a block of ", grid.threads,
           " threads may need more registers than an SM has");
   const auto& limits = machine().shared_limits;
   const auto raised = limits.find({settings().device_index, kernel});

@@ -133,7 +133,7 @@ class Planner {
   // so that the general kernel knows what it has to beat.
   std::vector<Option> weight_options(const std::vector<Option>& fused) const {
     const bool transposed = request_.problem.transposed;
-    bool is_settled = !fused.empty();
+    bool is_settled = !fused.empty() && beats_general(fused[0][0], request_.device);
     std::vector<Option> sums = options_for(task(transposed, false, true), is_settled, fused);
     is_settled |= !sums.empty() && beats_general(sums[0][0], request_.device);
     std::ranges::move(options_for(task(!transposed, false, true), is_settled, fused),

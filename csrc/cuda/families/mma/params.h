@@ -47,7 +47,7 @@ struct MmaTile {
 // A block owns some groups of filters and a tile of the columns, and works through a run of items.
 // An item is a tile of the rows over a part of the depth, in some samples side by side.
 struct MmaParams {
-  Correlation map;  // unlike the launch's task, with a single long axis turned to H
+  Correlation map;  // the task's, but simplified: its axes may have other strides and places
   MmaTile source;
   MmaTile result;  // and the partner
 

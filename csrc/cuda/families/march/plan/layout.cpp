@@ -99,8 +99,9 @@ bool share_copies(const MarchParams& p, int threads, int alignment, Tile& tile) 
     spans *= axis->cells;
   }
   if (!tile.steps_rows) {
-    // Pairs of chunks make whole sectors.
+    // Pairs of chunks make whole sectors. A smaller team would ask for many of them twice.
     const int team = std::min(chunks, threads / spans);
+    if (team < std::min(chunks, 2) && 2 * threads <= kMaxThreads) return false;
     tile.team = SmallDivider(team < chunks && team > 2 ? team / 2 * 2 : team);
     tile.steps = ceil_div(chunks, tile.team.value);
     tile.global_step = tile.shared_step = tile.team.value * kWidestChunk;

@@ -32,13 +32,14 @@ Demand copy_demand(const MmaParams& p, const MmaTile& tile, int batch, bool drai
                2 * (last ? filters : columns) * (is_dense ? (last ? columns : rows) : 1));
   const bool on_sectors = last && (p.map.filters | p.groups.value << p.group_bits) % 16 == 0;
   const double waste = on_sectors ? 0 : kSectorBytes - tile.piece_bytes;
+  const double gaps = last ? 1 : w.stride / 2.0;
   const bool is_staged = drain || tile.piece_bytes == 2;
   return {.copies = batches * batch * (1 + is_staged),
           .branches = batches / 2,
           .waits = !drain && is_staged ? batches : 0,
           .wavefronts = bytes / span * (1 + (span - (on_sectors ? span : 0)) / kLineBytes) +
                         is_staged * bytes / std::min(kWarp * tile.piece_bytes, kLineBytes),
-          .sectors = bytes * (1 + waste / span) / kSectorBytes};
+          .sectors = gaps * bytes * (1 + waste / span) / kSectorBytes};
 }
 
 }  // namespace

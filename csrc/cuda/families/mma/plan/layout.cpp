@@ -82,7 +82,7 @@ bool place_band(const MmaSpec& spec, const Task& task, int group_bits, MmaParams
   for (int a = 0; a < 3; ++a) p.phases[a] = Divider(map.axes[a].dilation);
 
   // A narrow band may sit anywhere in its window, which buys the alignment of wider copies.
-  const bool has_pieces = !map.channels_last && w.dilation == 1;
+  const bool has_pieces = !map.channels_last && w.dilation == 1 && map.source.axes[2] == 1;
   for (int cells = has_pieces ? 4 : 1; cells > 0; cells /= 2) {
     const int origin = floor_div(ceil_div(-w.pad, w.input_dilation), cells) * cells;
     const bool is_mixed = cells == 2 && w.results % 2 == 1 && spec.mixes_copies();

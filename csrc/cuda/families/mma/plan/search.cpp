@@ -1,5 +1,6 @@
 // Searches the mma kernel's tilings for a task.
 #include <algorithm>
+#include <numeric>
 
 #include "cuda/families/families.h"
 #include "cuda/families/mma/plan/layout.h"
@@ -26,10 +27,18 @@ bool suits(const MmaSpec& spec, const Task& task) {
          takes_depth && takes(spec.h, h, false) && takes(spec.w, w, false);
 }
 
-// A filter with a single long axis gets it as H. The kernel takes any strides in memory, but for
-// that of W in NCDHW.
-Task turned(Task task) {
+// The kernel takes any strides in memory. So a factor that an axis's stride, dilation and padding
+// share goes into the source's, and a filter with a single long axis gets it as H, unless it is the
+// contiguous one.
+Task simplified(Task task) {
   Correlation& map = task.map;
+  for (int a = 0; a < 3; ++a) {
+    AxisMap& axis = map.axes[a];
+    const int common = std::gcd(std::gcd(axis.stride, axis.dilation), axis.pad);
+    map.source.axes[a] *= std::min(common, axis.sources);
+    axis.sources = ceil_div(axis.sources, common);
+    for (int* steps : {&axis.stride, &axis.dilation, &axis.pad}) *steps /= common;
+  }
   for (const int a : {0, 2}) {
     if (map.axes[a].taps != tap_count(map) || (a == 2 && !map.channels_last)) continue;
     std::swap(map.axes[a], map.axes[1]);
@@ -148,7 +157,10 @@ class Splitter {
 
 Launch launch_of(const Task& task, Candidate candidate) {
   MmaParams& p = candidate.params;
-  p.sums_bias = task.bias_sums && (task.from_input || own_source(kMmaSpecs[candidate.instance], p));
+  // A source that is read only in part cannot give db.
+  const bool is_whole = std::ranges::is_permutation(p.map.source.axes, task.map.source.axes);
+  p.sums_bias = task.bias_sums &&
+                (task.from_input || (is_whole && own_source(kMmaSpecs[candidate.instance], p)));
   const auto slots =
       static_cast<int>(candidate.grid.blocks / p.filter_tiles.value / p.tap_tiles.value);
   return {.family = &kMma,
@@ -162,7 +174,8 @@ Launch launch_of(const Task& task, Candidate candidate) {
           .estimate = candidate.estimate};
 }
 
-const char* refusal(const Task& task) {
+const char* refusal(const Task& plain) {
+  const Task task = simplified(plain);
   const Correlation& map = task.map;
   if (element_bytes(map.dtype) != 2) return "it is for float16 and bfloat16";
   for (const AxisMap& axis : map.axes) {
@@ -171,16 +184,16 @@ const char* refusal(const Task& task) {
     if (axis.dilation > 1 && !axis.is_unstrided()) return "an axis has a stride and a dilation";
   }
   if (task.result && map.result.share > 1) return "dx would sum over a multiplier";
-  if (std::max({map.source.axes[0], map.result.axes[0], map.source.channel, map.result.channel,
-                map.batch}) > kMaxIndex)
+  if (std::max({std::ranges::max(map.source.axes), std::ranges::max(map.result.axes),
+                map.source.channel, map.result.channel, map.batch}) > kMaxIndex)
     return "a plane, a channel or the batch is too large for 32-bit offsets";
-  const auto serves = [&](const MmaSpec& spec) { return suits(spec, turned(task)); };
+  const auto serves = [&](const MmaSpec& spec) { return suits(spec, task); };
   return std::ranges::any_of(kMmaSpecs, serves) ? nullptr
                                                 : "it has no instance for these taps and strides";
 }
 
 void plan(const Task& whole, const Search& search, std::vector<Launch>& found) {
-  const Task plain = cropped(whole), task = turned(plain);
+  const Task plain = cropped(whole), task = simplified(plain);
   if (refusal(plain) != nullptr) return;
   // The list grows in size, and a band of mostly zeros cannot beat a smaller one.
   std::vector<Candidate> candidates;
