@@ -8,15 +8,17 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import cliffs, layer_times, overhead, plan_times, steps
+from benchmarks import cliffs, layer_times, overhead, padding, plan_times, steps
 from benchmarks.measure import Settings
 from benchmarks.operands import DTYPES, LAYOUTS
+from dwconv3d._operators.geometry import PADDING_MODES
 from tools.layers import PASSES, Layer, load_layers, parse_layer
 
 MODES = {
     "layers": layer_times,
     "plans": plan_times,
     "cliffs": cliffs,
+    "padding": padding,
     "overhead": overhead,
     "steps": steps,
 }
@@ -50,7 +52,7 @@ def make_parser() -> argparse.ArgumentParser:
         for name in names.split():
             modes[name].add_argument(*flags, **options)  # type: ignore[arg-type]
 
-    everywhere, by_layer = " ".join(MODES), "layers plans"
+    everywhere, by_layer = " ".join(MODES), "layers plans padding"
     add(everywhere, "--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
     add(everywhere, "--threads", type=positive(int), help="CPU threads; default: torch's")
     add(everywhere, "--json", type=Path, metavar="FILE", help="also write the figures here")
@@ -70,7 +72,14 @@ def make_parser() -> argparse.ArgumentParser:
     add("cliffs", "--dtype", nargs="+", choices=DTYPES, default=list(DTYPES))
     timed = f"{by_layer} cliffs"
     add(timed, "--layout", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
-    add(timed, "--pass", nargs="+", choices=PASSES, default=PASSES[:2], dest="passes")
+    add(
+        "layers plans cliffs",
+        "--pass",
+        nargs="+",
+        choices=PASSES,
+        default=PASSES[:2],
+        dest="passes",
+    )
     add(f"{timed} overhead", "--minutes", type=positive(float), help="start nothing after this")
     add(
         f"{timed} overhead",
@@ -89,6 +98,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("layers", "--eager", action="store_true", help="on a GPU, time eager calls, not graphs")
     add("layers", "--no-peers", action="store_true", help="time dwconv3d alone")
     add("layers", "--chart", type=Path, metavar="FILE", help="draw the speed-ups as .png or .svg")
+    add("padding", "--padding-mode", choices=PADDING_MODES[1:], default="replicate")
+    modes["padding"].set_defaults(passes=PASSES[:2])
     add("steps", "--model", nargs="+", choices=steps.MODELS, default=list(steps.MODELS))
     add("steps", "--dtype", nargs="+", choices=steps.AGREEMENT, default=["float32"])
     add("steps", "--layout", nargs="+", choices=LAYOUTS, default=["NCDHW"])
@@ -148,7 +159,13 @@ def main(arguments: Sequence[str]) -> bool:
     if options.mode == "cliffs":
         settings = Settings(*common, eager=True)
         return cliffs.run(options.count, options.seed, settings, options.minutes, options.json)
+    if options.mode == "padding" and not (options.all or options.model):
+        options.model = padding.MODELS
     layers = select_layers(options)
+    if options.mode == "padding":
+        return padding.run(
+            layers, Settings(*common), options.padding_mode, options.minutes, options.json
+        )
     if options.mode == "plans":
         return plan_times.run(layers, Settings(*common), options.minutes, options.json)
     if options.chart and options.no_peers:

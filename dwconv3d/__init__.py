@@ -1,6 +1,7 @@
 """Fast depthwise 3D convolution for PyTorch."""
 
 from ._autograd import DepthwiseConv3dFunction
+from ._causal import CausalDepthwiseConv3d, causal_depthwise_conv3d
 from ._convert import convert, revert
 from ._diagnostics.compare import compare
 from ._diagnostics.comparison import CallReport, Comparison
@@ -17,11 +18,13 @@ __version__ = _VERSION
 
 __all__ = [
     "CallReport",
+    "CausalDepthwiseConv3d",
     "Comparison",
     "DepthwiseConv3d",
     "DepthwiseConv3dFunction",
     "DepthwiseConvTranspose3d",
     "FlopCount",
+    "causal_depthwise_conv3d",
     "compare",
     "convert",
     "count_flops",

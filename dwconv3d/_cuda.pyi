@@ -11,6 +11,8 @@ class Problem:
         transposed: bool,
         channels_last: bool,
         dtype: str,
+        padding_mode: Sequence[int] = (0, 0, 0),
+        has_state: bool = False,
     ) -> None: ...
 
 def plan(problem: Problem, mask: Sequence[bool] | None = None, device: int = -1) -> str: ...

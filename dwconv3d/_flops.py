@@ -47,7 +47,7 @@ def _count_by_running(layer: nn.Module, sizes: Sequence[int]) -> FlopCount:
 
     def observe(operator: Any, arguments: Sequence[Any], output: Any) -> None:
         nonlocal macs, bias
-        if operator is ops.conv or operator is torch.ops.aten.convolution.default:
+        if operator in ops.CONVS or operator is torch.ops.aten.convolution.default:
             macs += count_macs(arguments[0].shape, arguments[1].shape, output.shape, arguments[6])
             bias += 0 if arguments[2] is None else output.numel()
 

@@ -19,6 +19,7 @@ from ._operators.arguments import (
     Padding,
     Size,
     is_ndhwc,
+    mode_code,
     ncdhw_shape,
     parse_mask,
     resolve,
@@ -34,12 +35,12 @@ _WAYS_OUT = (
 )
 
 
-def _require_tensor(name: str, value: object) -> None:
+def require_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"dwconv3d: {name} must be a Tensor, got {type(value).__name__}")
 
 
-def _proxies(*values: object) -> list[Proxy]:
+def proxies_among(*values: object) -> list[Proxy]:
     return [value for value in values if isinstance(value, Proxy)]
 
 
@@ -58,6 +59,29 @@ def _fall_back(reason: str, input: Tensor, **others: Tensor | None) -> None:
         if tensor is not None and tensor.device != input.device:
             ops.require_same_device(name, tensor, "input", input)
     backends.admit_fallback(reason)
+
+
+def is_plain(input: object, weight: object, *optional: object) -> bool:
+    """Whether a call on these can skip the dispatcher's Python kernels."""
+    return (
+        not is_dynamo_compiling()
+        and type(input) in _PLAIN_TYPES
+        and type(weight) in _PLAIN_TYPES
+        and all(tensor is None or type(tensor) in _PLAIN_TYPES for tensor in optional)
+        and nothing_intercepts()
+    )
+
+
+def run_posed(
+    posed: steps.Posed, weight: Tensor, bias: Tensor | None, plain: bool, onnx: bool
+) -> Tensor:
+    if (reason := backends.fallback_reason(posed.input, weight, bias)) is not None:
+        _fall_back(reason, posed.input, weight=weight, bias=bias)
+    if onnx or reason is not None or fallback.is_forced:
+        return posed.by_pytorch(weight, bias)
+    operands = steps.operands(posed.input, weight, bias, posed.state)
+    output = (eager_conv if plain else ops.any_conv)(*operands, *posed.options(weight))
+    return from_ncdhw(output, posed.ndhwc, posed.batched)
 
 
 @internals.script_as(torchscript.convolve)
@@ -79,35 +103,21 @@ def convolve(
     """Any of the package's convolutions. FX graphs call it by this name."""
     options: tuple[Any, ...] = stride, padding, output_padding, groups, dilation, transposed
     options += data_format, padding_mode, output_size, mode_sides
-    plain = (
-        not is_dynamo_compiling()
-        and type(input) in _PLAIN_TYPES
-        and type(weight) in _PLAIN_TYPES
-        and (bias is None or type(bias) in _PLAIN_TYPES)
-        and nothing_intercepts()
-    )
-    onnx = False
+    plain, onnx = is_plain(input, weight, bias), False
     if not plain:
-        if proxies := _proxies(input, weight, bias):
+        if proxies := proxies_among(input, weight, bias):
             if type(proxies[0].tracer).__module__.startswith("torch.ao.quantization"):
                 warn_of_quantization()
             return handle_torch_function(convolve, proxies, input, weight, bias, *options)
-        _require_tensor("input", input)
-        _require_tensor("weight", weight)
+        require_tensor("input", input)
+        require_tensor("weight", weight)
         if bias is not None:
-            _require_tensor("bias", bias)
+            require_tensor("bias", bias)
         onnx = internals.exporting_onnx()
         if torch.jit.is_tracing() and not onnx:
             return torchscript.trace(input, weight, bias, *options)
 
-    posed = steps.pose(input, weight, *options)
-    if (reason := backends.fallback_reason(posed.input, weight, bias)) is not None:
-        _fall_back(reason, posed.input, weight=weight, bias=bias)
-    if onnx or reason is not None or fallback.is_forced:
-        return posed.by_pytorch(weight, bias)
-    operands, geometry = steps.operands(posed.input, weight, bias), posed.geometry(weight)
-    output = eager_conv(*operands, geometry) if plain else ops.conv(*operands, *geometry)
-    return from_ncdhw(output, posed.ndhwc, posed.batched)
+    return run_posed(steps.pose(input, weight, *options), weight, bias, plain, onnx)
 
 
 eager_convolve = eager.shortcut(convolve)
@@ -123,7 +133,9 @@ def _layer(
     *rest: Any,
 ) -> Tensor:
     padding = "same" if sides is None else [sides[i : i + 2] for i in range(0, len(sides), 2)]
-    return convolve(input, weight, bias, stride, padding, *rest)
+    # With `mode_sides`, a circular call has the layout of PyTorch's layer.
+    options: tuple[Any, ...] = *rest, ()
+    return convolve(input, weight, bias, stride, padding, *options)
 
 
 @internals.script_as(torchscript.depthwise_conv3d)
@@ -137,6 +149,7 @@ def depthwise_conv3d(
     groups: SupportsIndex | None = None,
     *,
     data_format: str = "NCDHW",
+    padding_mode: str = "zeros",
 ) -> Tensor:
     """Equals ``F.conv3d(input, weight, bias, stride, padding, dilation, groups=C)``.
 
@@ -150,10 +163,11 @@ def depthwise_conv3d(
         dilation: an int, or one or three ints.
         groups: None or C.
         data_format: ``"NDHWC"`` if input and result are shaped ``(N, D, H, W, C)``.
+        padding_mode: as in `nn.Conv3d`.
 
     The result is ``channels_last_3d`` if the input or the weight is.
     """
-    options = stride, padding, 0, groups, dilation, False, data_format, "zeros", None, None
+    options = stride, padding, 0, groups, dilation, False, data_format, padding_mode, None, None
     return (convolve if is_dynamo_compiling() else eager_convolve)(input, weight, bias, *options)
 
 
@@ -210,6 +224,7 @@ def depthwise_conv3d_backward(
     *,
     output_mask: Sequence[bool] = (True, True, True),
     data_format: str = "NCDHW",
+    padding_mode: str = "zeros",
 ) -> Gradients:
     """The gradients of `depthwise_conv3d` for its input, weight and bias; differentiable.
 
@@ -219,7 +234,7 @@ def depthwise_conv3d_backward(
 
     The other arguments are the convolution's own.
     """
-    if proxies := _proxies(grad_output, input, weight):
+    if proxies := proxies_among(grad_output, input, weight):
         arguments = (grad_output, input, weight, stride, padding, dilation)
         return handle_torch_function(
             depthwise_conv3d_backward,
@@ -227,28 +242,30 @@ def depthwise_conv3d_backward(
             *arguments,
             output_mask=output_mask,
             data_format=data_format,
+            padding_mode=padding_mode,
         )
-    _require_tensor("grad_output", grad_output)
-    _require_tensor("input", input)
-    _require_tensor("weight", weight)
+    require_tensor("grad_output", grad_output)
+    require_tensor("input", input)
+    require_tensor("weight", weight)
     mask = parse_mask(output_mask)
     ndhwc, batched = is_ndhwc(data_format), input.dim() == 5
     dy_shape, given, weight_shape = internals.untraced_shapes(grad_output, input, weight)
     shape = ncdhw_shape("input", given, ndhwc)
     geometry = (*resolve(shape, weight_shape, stride, padding, 0, dilation, False), False)
+    padded = () if padding_mode == "zeros" else ((mode_code(padding_mode),) * 3,)
     _require_matching(dy_shape, given, weight_shape, -1 if ndhwc else -4)
     x, dy = to_ncdhw(input, ndhwc, batched), to_ncdhw(grad_output, ndhwc, batched)
 
     if (reason := backends.fallback_reason(x, weight, dy)) is not None:
         _fall_back(reason, x, weight=weight, grad_output=dy)
-        dx, dw, db = fallback.conv_backward(dy, x, weight, geometry, mask)
+        dx, dw, db = fallback.conv_backward(dy, x, weight, (*geometry, *padded), mask)
     else:
         channels_last = ndhwc or is_channels_last(x) or is_channels_last(weight)
         x, w, _ = steps.operands(x, weight, None)
         if (dtype := autocast.dtype_for(x)) is not None:
             dy = autocast.cast(dy, dtype)
         sizes = (weight_shape[0] // shape[1], shape[2:])
-        dx, dw, db = ops.conv_backward(dy, x, w, *sizes, *geometry, channels_last, *mask)
+        dx, dw, db = ops.any_backward(dy, x, w, *sizes, *geometry, channels_last, *padded, *mask)
     return (
         None if dx is None else from_ncdhw(dx.to(input.dtype), ndhwc, batched),
         None if dw is None else dw.to(weight.dtype),

@@ -1,7 +1,7 @@
 """Drop-in subclasses of `nn.Conv3d` and `nn.ConvTranspose3d`. Pickles hold this module's name."""
 
 from contextvars import ContextVar
-from typing import Any, Literal, SupportsIndex
+from typing import Any, SupportsIndex
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from ._layers.steps import pose
 from ._operators.arguments import (
     ArgumentError,
     Padding,
+    PaddingMode,
     Size,
     has_pairs,
     integer,
@@ -24,8 +25,6 @@ from ._operators.arguments import (
     transposed_padding,
     triple,
 )
-
-PaddingMode = Literal["zeros", "reflect", "replicate", "circular"]
 
 # While it is set, calling our class gives a layer of PyTorch's.
 builds_parent = ContextVar("builds_parent", default=False)

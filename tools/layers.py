@@ -32,6 +32,8 @@ class Layer:
     model: str = "custom"
     count: int = 1
     core: bool = False
+    padding_mode: tuple[int, ...] = ()  # the operators' codes; none for zeros alone
+    has_state: bool = False
 
     @property
     def batch(self) -> int:
@@ -78,6 +80,15 @@ class Layer:
         """The operators' stride, padding, dilation and transposed arguments."""
         sides = [side for pair in self.padding for side in pair]
         return list(self.stride), sides, list(self.dilation), self.transposed
+
+    def geometry(self, channels_last: bool) -> tuple[Any, ...]:
+        """The same, and those that follow them in the overload that the layer needs."""
+        padded = [list(self.padding_mode)] if self.padding_mode else []
+        return (*self.operator_geometry, channels_last, *padded)
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return (*self.shape[:2], self.padding[0][0], *self.shape[3:])
 
     @property
     def macs(self) -> int:

@@ -7,6 +7,7 @@
 #include "binding/switch.h"
 #include "cpu/backend.h"
 #include "cpu/isa.h"
+#include "cpu/memory.h"
 
 // Of the sources, which setup.py works out.
 extern "C" const char* dwconv3d_source_digest();
@@ -58,16 +59,17 @@ void bind_switch(pybind11::module_& module) {
 
 const Backend kBackend{forward, backward};
 
-STABLE_TORCH_LIBRARY_IMPL(dwconv3d, CPU, library) {
-  library.impl("conv", TORCH_BOX(&conv));
-  library.impl("conv_backward", TORCH_BOX(&conv_backward));
-}
+STABLE_TORCH_LIBRARY_IMPL(dwconv3d, CPU, library) { implement_operators(library); }
 
 PYBIND11_MODULE(_cpu, module) {
   bind_problem(module);
   module.def("plan", plan, pybind11::arg("problem"), pybind11::arg("mask") = pybind11::none());
   module.def("isa", [] { return name(cpu::active_isa()); });
   module.def("available_isas", available_isas);
+  module.def("advise_huge_pages", [](uintptr_t address, int64_t bytes) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): as Python's data_ptr() gives it
+    cpu::advise_huge_pages(reinterpret_cast<void*>(address), bytes);
+  });
   bind_switch(module);
   module.def("source_digest", dwconv3d_source_digest);
 }

@@ -199,10 +199,7 @@ std::string plan(const Problem& problem, const QueryMask& mask, int index) {
 
 const Backend kBackend{forward, backward};
 
-STABLE_TORCH_LIBRARY_IMPL(dwconv3d, CUDA, library) {
-  library.impl("conv", TORCH_BOX(&conv));
-  library.impl("conv_backward", TORCH_BOX(&conv_backward));
-}
+STABLE_TORCH_LIBRARY_IMPL(dwconv3d, CUDA, library) { implement_operators(library); }
 
 PYBIND11_MODULE(_cuda, module) {
   using pybind11::arg;

@@ -2,11 +2,19 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include <optional>
+#include <tuple>
+
 #include "core/error.h"
 #include "core/validate.h"
 
 namespace dwconv3d::binding {
 namespace {
+
+using OptionalTensor = std::optional<Tensor>;
+// One that is not needed is undefined, which Python sees as None. DTensor and the tracers cannot
+// handle optional results.
+using Gradients = std::tuple<Tensor, Tensor, Tensor>;
 
 Layout layout_of(bool channels_last) { return channels_last ? Layout::kNDHWC : Layout::kNCDHW; }
 
@@ -56,18 +64,23 @@ struct Operand {
   }
 };
 
-}  // namespace
-
-Tensor conv(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
-            const Ints& stride, const Ints& padding, const Ints& dilation, bool transposed,
-            bool channels_last) {
+Tensor padded_conv(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
+                   const Ints& stride, const Ints& padding, const Ints& dilation, bool transposed,
+                   bool channels_last, const Ints& padding_mode, const OptionalTensor& state) {
   require_same_device("weight", weight, "input", input);
-  const Problem problem = make_problem({shape_of(input), shape_of(weight), stride, padding,
-                                        dilation, transposed, layout_of(channels_last),
-                                        dtype_of("input", input), dtype_of("weight", weight)});
+  const Problem problem =
+      make_problem({shape_of(input), shape_of(weight), stride, padding, dilation, transposed,
+                    layout_of(channels_last), dtype_of("input", input), dtype_of("weight", weight),
+                    padding_mode, state.has_value()});
   if (bias) {
     require_same_device("bias", *bias, "input", input);
     require_like("bias", *bias, {problem.filters()}, problem.parameter_dtype);
+  }
+  if (state) {
+    Ints frames = input_shape(problem);
+    frames[2] = padding[0];
+    require_same_device("state", *state, "input", input);
+    require_like("state", *state, frames, problem.dtype);
   }
 
   const Ints shape = output_shape(problem);
@@ -77,17 +90,16 @@ Tensor conv(const Tensor& input, const Tensor& weight, const OptionalTensor& bia
   const Operand x("input", input, problem.layout);
   const Operand w("weight", weight, Layout::kNCDHW);
   const Operand b("bias", bias, Layout::kNCDHW);
-  kBackend.forward(problem, {x.data, w.data, b.data, output.mutable_data_ptr()}, input);
+  const Operand past("state", padding[0] > 0 ? state : std::nullopt, problem.layout);
+  kBackend.forward(problem, {x.data, w.data, b.data, output.mutable_data_ptr(), past.data}, input);
   return output;
 }
 
-std::tuple<Tensor, Tensor, Tensor> conv_backward(const Tensor& grad_output,
-                                                 const OptionalTensor& input, const Tensor& weight,
-                                                 int64_t multiplier, const Ints& input_size,
-                                                 const Ints& stride, const Ints& padding,
-                                                 const Ints& dilation, bool transposed,
-                                                 bool channels_last, bool need_input,
-                                                 bool need_weight, bool need_bias) {
+Gradients padded_conv_backward(const Tensor& grad_output, const OptionalTensor& input,
+                               const Tensor& weight, int64_t multiplier, const Ints& input_size,
+                               const Ints& stride, const Ints& padding, const Ints& dilation,
+                               bool transposed, bool channels_last, const Ints& padding_mode,
+                               bool need_input, bool need_weight, bool need_bias) {
   const Ints dy_shape = shape_of(grad_output);
   const Ints weight_shape = shape_of(weight);
   require(dy_shape.size() == 5, "grad_output must have 5 dimensions, got shape ", dy_shape);
@@ -100,7 +112,7 @@ std::tuple<Tensor, Tensor, Tensor> conv_backward(const Tensor& grad_output,
                      input_size[2]};
   const Problem problem = make_problem(
       {x_shape, weight_shape, stride, padding, dilation, transposed, layout_of(channels_last),
-       dtype_of("grad_output", grad_output), dtype_of("weight", weight)});
+       dtype_of("grad_output", grad_output), dtype_of("weight", weight), padding_mode});
   require_like("grad_output", grad_output, output_shape(problem), problem.dtype);
   if (input) {
     require_same_device("input", *input, "grad_output", grad_output);
@@ -136,6 +148,32 @@ std::tuple<Tensor, Tensor, Tensor> conv_backward(const Tensor& grad_output,
     dw = permuted;
   }
   return {or_undefined(dx), or_undefined(dw), or_undefined(db)};
+}
+
+Tensor conv(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
+            const Ints& stride, const Ints& padding, const Ints& dilation, bool transposed,
+            bool channels_last) {
+  return padded_conv(input, weight, bias, stride, padding, dilation, transposed, channels_last,
+                     {0, 0, 0}, std::nullopt);
+}
+
+Gradients conv_backward(const Tensor& grad_output, const OptionalTensor& input,
+                        const Tensor& weight, int64_t multiplier, const Ints& input_size,
+                        const Ints& stride, const Ints& padding, const Ints& dilation,
+                        bool transposed, bool channels_last, bool need_input, bool need_weight,
+                        bool need_bias) {
+  return padded_conv_backward(grad_output, input, weight, multiplier, input_size, stride, padding,
+                              dilation, transposed, channels_last, {0, 0, 0}, need_input,
+                              need_weight, need_bias);
+}
+
+}  // namespace
+
+void implement_operators(torch::stable::detail::StableLibrary& library) {
+  library.impl("conv", TORCH_BOX(&conv));
+  library.impl("conv.padded", TORCH_BOX(&padded_conv));
+  library.impl("conv_backward", TORCH_BOX(&conv_backward));
+  library.impl("conv_backward.padded", TORCH_BOX(&padded_conv_backward));
 }
 
 }  // namespace dwconv3d::binding

@@ -2,8 +2,7 @@
 // Their schemas are in dwconv3d/_operators/ops.py.
 #pragma once
 
-#include <optional>
-#include <tuple>
+#include <torch/csrc/stable/library.h>
 
 #include "binding/tensors.h"
 #include "core/problem.h"
@@ -19,20 +18,7 @@ struct Backend {
 // Each extension module defines its own.
 extern const Backend kBackend;
 
-using OptionalTensor = std::optional<Tensor>;
-
-Tensor conv(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
-            const Ints& stride, const Ints& padding, const Ints& dilation, bool transposed,
-            bool channels_last);
-
-// A gradient that is not needed comes back undefined, which Python sees as None. DTensor and the
-// tracers cannot handle optional results.
-std::tuple<Tensor, Tensor, Tensor> conv_backward(const Tensor& grad_output,
-                                                 const OptionalTensor& input, const Tensor& weight,
-                                                 int64_t multiplier, const Ints& input_size,
-                                                 const Ints& stride, const Ints& padding,
-                                                 const Ints& dilation, bool transposed,
-                                                 bool channels_last, bool need_input,
-                                                 bool need_weight, bool need_bias);
+// Each extension module calls it for its device.
+void implement_operators(torch::stable::detail::StableLibrary& library);
 
 }  // namespace dwconv3d::binding

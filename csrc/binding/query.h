@@ -36,14 +36,16 @@ inline void bind_problem(pybind11::module_& module) {
   using pybind11::arg;
   const auto make = [](const Ints& input_shape, const Ints& weight_shape, const Ints& stride,
                        const Ints& padding, const Ints& dilation, bool transposed,
-                       bool channels_last, const std::string& dtype) {
+                       bool channels_last, const std::string& dtype, const Ints& padding_mode,
+                       bool has_state) {
     return make_problem({input_shape, weight_shape, stride, padding, dilation, transposed,
                          channels_last ? Layout::kNDHWC : Layout::kNCDHW, parse_dtype(dtype),
-                         parse_dtype(dtype)});
+                         parse_dtype(dtype), padding_mode, has_state});
   };
   pybind11::class_<Problem>(module, "Problem", pybind11::module_local())
       .def(pybind11::init(make), arg("input_shape"), arg("weight_shape"), arg("stride"),
-           arg("padding"), arg("dilation"), arg("transposed"), arg("channels_last"), arg("dtype"));
+           arg("padding"), arg("dilation"), arg("transposed"), arg("channels_last"), arg("dtype"),
+           arg("padding_mode") = Ints{0, 0, 0}, arg("has_state") = false);
 }
 
 }  // namespace dwconv3d::binding

@@ -24,8 +24,9 @@ std::string LaunchDescription::text() const {
 }
 
 std::string PlanDescription::text() const {
-  return launches.empty() ? "nothing"
-                          : join(launches, " + ", [](const auto& launch) { return launch.text(); });
+  if (launches.empty()) return "nothing";
+  return concat(pads ? "a padded copy, then " : "",
+                join(launches, " + ", [](const auto& launch) { return launch.text(); }));
 }
 
 std::string PlanDescription::json() const {
@@ -42,7 +43,8 @@ std::string PlanDescription::json() const {
     return concat(in_quotes(pair.first), ": ", in_quotes(pair.second));
   };
   return concat(R"({"launches": [)", join(launches, ", ", launch), R"(], "refusals": {)",
-                join(refusals, ", ", refusal), R"(}, "workspace_bytes": )", workspace_bytes, "}");
+                join(refusals, ", ", refusal), R"(}, "workspace_bytes": )", workspace_bytes,
+                R"(, "pads": )", pads ? "true" : "false", "}");
 }
 
 std::vector<std::string> result_names(bool y, bool dx, bool dw, bool db) {

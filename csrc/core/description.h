@@ -24,6 +24,7 @@ struct PlanDescription {
   // Where the plan falls to a general kernel: why each other family does not serve.
   std::map<std::string, std::string> refusals;
   int64_t workspace_bytes = 0;
+  bool pads = false;  // the launches work on a padded copy
 
   std::string text() const;
   // As dwconv3d/_operators/plans.py reads it.

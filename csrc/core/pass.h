@@ -9,13 +9,17 @@
 #include <cstdint>
 
 #include "core/arithmetic.h"
-#include "core/problem.h"
+#include "core/padding.h"
 
 namespace dwconv3d {
 
 // Tap t joins result r with source s where
 //   s * input_dilation == r * stride + t * dilation - pad.
 // At most one of `stride` and `input_dilation` exceeds 1. `pad` may be negative.
+//
+// Sources outside the tensor are padding in `mode`. In dx, it is the results outside that were
+// padding, and they are folded: added to those that they repeat. A whole circular axis needs no
+// folding, since its dx is the circular correlation of dy.
 template <typename Index>
 struct PassAxis {
   Index sources = 1;
@@ -27,6 +31,31 @@ struct PassAxis {
   Index pad = 0;
   Index first_tap = 0;  // tap t is element first_tap + t * tap_step of the layer's kernel
   Index tap_step = 1;   // -1 for a flipped kernel
+  PaddingMode mode = PaddingMode::kZeros;
+  bool folds = false;
+
+  constexpr bool maps_sources() const { return mode != PaddingMode::kZeros && !folds; }
+  constexpr Index source_behind(Index source) const {
+    return folds ? source : element_behind(source, sources, mode);
+  }
+  // The sources outside the tensor that windows reach.
+  constexpr Index sources_before() const { return std::max<Index>(pad, 0) / input_dilation; }
+  constexpr Index sources_after() const {
+    const Index last = floor_div((results - 1) * stride + span() - 1 - pad, input_dilation);
+    return std::max<Index>(last - (sources - 1), 0);
+  }
+  // The results outside the tensor that are folded into it.
+  constexpr Index folded_before() const { return folds ? span() - 1 - pad : 0; }
+  constexpr Index folded_after() const {
+    return folds ? std::max<Index>((sources - 1) * input_dilation + pad + 1 - results, 0) : 0;
+  }
+  // Whether a result's own window holds every source that the padding brings to it.
+  constexpr bool repeats_within_windows() const {
+    const Index most = folds ? std::max(folded_before(), folded_after())
+                             : std::max(sources_before(), sources_after());
+    return mode != PaddingMode::kCircular &&
+           most * (mode == PaddingMode::kReflect ? 2 : 1) < span();
+  }
 
   constexpr Index span() const { return (taps - 1) * dilation + 1; }
   constexpr bool is_unstrided() const { return stride == 1 && input_dilation == 1; }
@@ -34,8 +63,9 @@ struct PassAxis {
     return taps == 1 && is_unstrided() && pad == 0 && results == sources;
   }
 
-  // Without the outer taps that only ever meet padding. One tap always stays.
+  // Without the outer taps that only ever meet zeros. One tap always stays.
   constexpr PassAxis cropped() const {
+    if (mode != PaddingMode::kZeros) return *this;
     const Index first =
         std::clamp<Index>(ceil_div(pad - (results - 1) * stride, dilation), 0, taps - 1);
     const Index last =
@@ -58,12 +88,16 @@ constexpr PassAxis<Index> pass_axis(const Problem& problem, int a, bool from_inp
                        .taps = static_cast<Index>(layer.kernel),
                        .stride = static_cast<Index>(layer.stride),
                        .dilation = static_cast<Index>(layer.kernel > 1 ? layer.dilation : 1),
-                       .pad = static_cast<Index>(layer.padding)};
+                       .pad = static_cast<Index>(layer.padding),
+                       .mode = layer.mode};
   if (from_input == problem.transposed) {
     std::swap(axis.stride, axis.input_dilation);
     axis.pad = axis.span() - 1 - axis.pad;
     axis.first_tap = axis.taps - 1;
     axis.tap_step = -1;
+    const bool wraps =
+        layer.mode == PaddingMode::kCircular && layer.output * layer.stride == layer.input;
+    axis.folds = layer.mode != PaddingMode::kZeros && !wraps;
   }
   return axis;
 }

@@ -1,6 +1,7 @@
 // What a call asks of a back end: sizes, types and pointers, with no framework in sight.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <compare>
 #include <cstdint>
@@ -13,6 +14,10 @@ enum class Layout : uint8_t { kNCDHW, kNDHWC };
 
 constexpr const char* name(Layout layout) { return layout == Layout::kNCDHW ? "NCDHW" : "NDHWC"; }
 
+// What lies outside the input of a plain convolution. The operators' codes are the first four. With
+// kState, the padding before D is a tensor of its own, and there is none after.
+enum class PaddingMode : uint8_t { kZeros, kReplicate, kReflect, kCircular, kState };
+
 // One spatial axis. Tap t joins position o on the coarse side with position
 // `o * stride + t * dilation - padding` on the fine side, where both exist. The fine side is the
 // input of a plain convolution and the output of a transposed one.
@@ -22,8 +27,14 @@ struct Axis {
   int64_t kernel = 1;
   int64_t stride = 1;
   int64_t dilation = 1;
-  int64_t padding = 0;  // before; the padding after is implied by the two sizes
+  int64_t padding = 0;                     // before
+  PaddingMode mode = PaddingMode::kZeros;  // zeros wherever no tap meets padding
 
+  // As much as the last window of a plain convolution reads.
+  int64_t padding_after() const {
+    return std::max<int64_t>((output - 1) * stride + (kernel - 1) * dilation + 1 - padding - input,
+                             0);
+  }
   auto operator<=>(const Axis&) const = default;
 };
 
@@ -49,6 +60,10 @@ struct Problem {
   }
   int64_t input_volume() const { return axes[0].input * axes[1].input * axes[2].input; }
   int64_t output_volume() const { return axes[0].output * axes[1].output * axes[2].output; }
+  bool pads_with_zeros() const {
+    return std::ranges::all_of(axes,
+                               [](const Axis& axis) { return axis.mode == PaddingMode::kZeros; });
+  }
   auto operator<=>(const Problem&) const = default;
 };
 
@@ -66,6 +81,7 @@ struct ForwardArgs {
   const void* weight = nullptr;
   const void* bias = nullptr;  // may be null
   void* output = nullptr;
+  const void* state = nullptr;  // shaped like the input, but as deep as the padding before D
 };
 
 // A null gradient is not wanted. `input` may be null without `grad_weight`, and `weight` without

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/padding.h"
 
 namespace dwconv3d {
 namespace {
@@ -24,6 +25,29 @@ void require_product(const char* what, const Ints& shape, int64_t limit) {
             " elements are allowed");
     product *= factor;
   }
+}
+
+// Within PyTorch's limits: the padding repeats no element twice, but for replicate.
+PaddingMode padding_mode(const Request& request, size_t index, const Axis& axis) {
+  auto mode = static_cast<PaddingMode>(request.padding_mode[index]);
+  const int64_t after = request.padding[2 * index + 1];
+  if (index == 0 && request.has_state) {
+    require(mode == PaddingMode::kZeros && after == 0,
+            "with a state, D takes no padding mode and no padding after it");
+    mode = PaddingMode::kState;
+  }
+  if (mode == PaddingMode::kZeros) return mode;
+  require(!request.transposed, "a transposed convolution takes no padding mode and no state");
+  const bool reflects = mode == PaddingMode::kReflect;
+  if (reflects || mode == PaddingMode::kCircular) {
+    require(std::max(axis.padding, after) <= axis.input - reflects,
+            reflects ? "reflect" : "circular", " padding along ", "DHW"[index], " must be ",
+            reflects ? "below" : "at most", " the input's size of ", axis.input, ", got ",
+            request.padding);
+  }
+  require(axis.padding + axis.input + after <= kMaxExtent, "padding ", request.padding,
+          " makes the input longer than ", kMaxExtent, " along ", "DHW"[index]);
+  return axis.padding + axis.padding_after() > 0 ? mode : PaddingMode::kZeros;
 }
 
 Axis make_axis(const Request& request, size_t index) {
@@ -56,6 +80,7 @@ Axis make_axis(const Request& request, size_t index) {
   require(axis.output <= kMaxExtent, "stride ", request.stride, " and padding ", request.padding,
           " give an output of ", axis.output, " along ", letter, ", above the limit of ",
           kMaxExtent);
+  axis.mode = padding_mode(request, index, axis);
   return axis;
 }
 
@@ -69,6 +94,8 @@ Problem make_problem(const Request& request) {
   require_range("stride", request.stride, 3, 1, kMaxExtent);
   require_range("dilation", request.dilation, 3, 1, kMaxExtent);
   require_range("padding", request.padding, 6, -kMaxExtent, kMaxExtent);
+  require_range("padding_mode", request.padding_mode, 3, 0,
+                static_cast<int>(PaddingMode::kCircular));
   require(request.parameter_dtype == request.dtype ||
               (request.parameter_dtype == DType::kFloat32 && element_bytes(request.dtype) == 2),
           "weight is ", name(request.parameter_dtype), " and input is ", name(request.dtype),
@@ -96,6 +123,8 @@ Problem make_problem(const Request& request) {
       .parameter_dtype = request.parameter_dtype};
   require_product("input", input, kMaxElements);
   require_product("output", output_shape(problem), kMaxElements);
+  if (!problem.pads_with_zeros())
+    require_product("padded input", input_shape(on_padded_copy(problem)), kMaxElements);
   return problem;
 }
 

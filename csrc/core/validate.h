@@ -27,6 +27,8 @@ struct Request {
   Layout layout = Layout::kNCDHW;
   DType dtype = DType::kFloat32;
   DType parameter_dtype = DType::kFloat32;
+  Ints padding_mode{0, 0, 0};  // codes of PaddingMode, for D, H and W
+  bool has_state = false;
 };
 
 Problem make_problem(const Request& request);

@@ -17,6 +17,9 @@ struct Kernels {
   // Adds to the vector `sum` the vectors of `rows` rows of `length` floats.
   void (*add_rows)(const float* data, int64_t rows, int64_t pitch, int64_t length,
                    float* sum) = nullptr;
+  // Within scratch. `length` is one float, or whole vectors.
+  void (*copy_rows)(const float* from, float* to, int64_t rows, int64_t pitch,
+                    int64_t length) = nullptr;
   std::array<GemmKernels, 4> gemms{};  // by DType
 
   const Sweeps& sweeps_for(Products products) const { return sweeps[static_cast<int>(products)]; }

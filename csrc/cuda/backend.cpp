@@ -52,7 +52,8 @@ std::shared_ptr<const Plan> plan_for(const Problem& problem, std::optional<Gradi
 }  // namespace
 
 void forward(const Problem& problem, const ForwardArgs& args, const Context& context) {
-  run_plan(*plan_for(problem, std::nullopt, context, {args.input, args.output}), args, context);
+  run_plan(*plan_for(problem, std::nullopt, context, {args.input, args.state, args.output}), args,
+           context);
 }
 
 void backward(const Problem& problem, const BackwardArgs& args, const Context& context) {

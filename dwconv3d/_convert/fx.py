@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
+from .._causal import causal_depthwise_conv3d
 from .._functional import convolve
 from .._layers.steps import padding_of
 from .._operators.arguments import ArgumentError, parse_padding, triple
@@ -51,6 +52,10 @@ def _pytorch_padding(call: dict[str, Any]) -> Any:
 
 def pytorch_nodes(name: str, module: fx.GraphModule) -> Calls:
     """Raises if PyTorch cannot express one of the calls."""
+    if module.graph.find_nodes(op="call_function", target=causal_depthwise_conv3d):
+        raise ArgumentError(
+            f"dwconv3d: cannot revert {name or 'the graph'}: PyTorch has no causal layer"
+        )
     calls: Calls = {}
     for node in module.graph.find_nodes(op="call_function", target=convolve):
         bound = inspect.signature(convolve).bind(*node.args, **node.kwargs)

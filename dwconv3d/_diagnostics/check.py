@@ -63,10 +63,11 @@ def forced_plan(index: int) -> Iterator[None]:
 
 
 def _problem(case: Case, exact: bool, device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
-    """x, weight, bias and dy, in values that all four dtypes hold; then y, dx, dw and db."""
+    """x, weight, bias, dy and any state, in values that all dtypes hold; then y, dx, dw and db."""
     generator = torch.Generator().manual_seed(0)
     shape = output_shape(case.shape, case.weight_shape, *case.geometry)
-    shapes = (case.shape, case.weight_shape, shape[1:2], shape)
+    shapes = [case.shape, case.weight_shape, shape[1:2], shape]
+    shapes += [(*case.shape[:2], case.geometry[1][0], *case.shape[3:])] * case.has_state
     # Sums of small integers are exact in any order. The fractions fill bfloat16's eight bits, so
     # that their sums are not, and are mostly positive, so that the sums do not cancel.
     low, high, unit = (-3, 4, 1) if exact else (-128, 256, 1 / 256)
@@ -74,17 +75,24 @@ def _problem(case: Case, exact: bool, device: torch.device) -> tuple[list[Tensor
         torch.randint(low, high, size, generator=generator).double() * unit for size in shapes
     ]
     operands = [tensor.to(device) for tensor in operands]
-    return operands, list(Reference(operands, case.geometry, whole=True).expected.values())
+    reference = Reference(operands[:4], case.in_layout(False), True, *operands[4:])
+    return operands, list(reference.expected.values())
 
 
 def _run(
     case: Case, operands: Sequence[Tensor], last: bool, mask: Sequence[bool] | None
 ) -> list[Tensor | None]:
-    x, weight, bias, dy = operands
+    x, weight, bias, dy, *state = operands
+    geometry = case.in_layout(last)
     if mask is None:
-        return [ops.conv(x, weight, bias, *case.geometry, last), None, None, None]
+        return [
+            ops.any_conv(x, weight, bias, *ops.conv_options(geometry, *state)),
+            None,
+            None,
+            None,
+        ]
     sizes = case.multiplier, case.shape[2:]
-    return [None, *ops.conv_backward(dy, x, weight, *sizes, *case.geometry, last, *mask)]
+    return [None, *ops.any_backward(dy, x, weight, *sizes, *geometry, *mask)]
 
 
 def _faults(
@@ -109,8 +117,8 @@ def _calls(
         layout = torch.channels_last_3d if last else torch.contiguous_format
         # One round takes the float32 parameters that autocast gives to 16-bit calls.
         wide = torch.float32 if dtype in ops.HALF_DTYPES and exact else dtype
-        x, dy = (operands[i].to(device, dtype, memory_format=layout) for i in (0, 3))
-        yield [x, operands[1].to(device, wide), operands[2].to(device, wide), dy], last
+        x, *rest = (t.to(device, dtype, memory_format=layout) for t in (operands[0], *operands[3:]))
+        yield [x, operands[1].to(device, wide), operands[2].to(device, wide), *rest], last
 
 
 def _check_case(case: Case, device: torch.device, real: bool) -> Iterator[tuple[Plan, str | None]]:
@@ -123,7 +131,14 @@ def _check_case(case: Case, device: torch.device, real: bool) -> Iterator[tuple[
             seen: set[object] = set()
             for mask in _PASSES[:2] if real else _PASSES:
                 plans = backends.plans(
-                    x.device, x.dtype, x.shape, weight.shape, (*case.geometry, last), mask
+                    x.device,
+                    x.dtype,
+                    x.shape,
+                    weight.shape,
+                    case.in_layout(last),
+                    mask,
+                    True,
+                    case.has_state,
                 )
                 chosen = _real_plans(plans) if real else worth_running(plans, seen)
                 for index, plan in chosen.items():

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .._operators.arguments import Padding, Size, resolve, triple
+from .._operators.arguments import Padding, Size, mode_code, resolve, triple
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,8 @@ class Case:
     dilation: Size = 1
     multiplier: int = 1
     transposed: bool = False
+    padding_mode: str = "zeros"  # with a state, for H and W alone
+    has_state: bool = False
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
@@ -26,6 +28,15 @@ class Case:
     def geometry(self) -> tuple[Any, ...]:
         options = self.stride, self.padding, 0, self.dilation, self.transposed
         return (*resolve(self.shape, self.weight_shape, *options), self.transposed)
+
+    @property
+    def codes(self) -> tuple[int, ...]:
+        """The operators' `padding_mode`; none for zeros alone."""
+        code = mode_code(self.padding_mode)
+        return (0, code, code) if self.has_state else (code,) * 3 if code else ()
+
+    def in_layout(self, channels_last: bool) -> tuple[Any, ...]:
+        return (*self.geometry, channels_last, *([self.codes] if self.codes else []))
 
 
 # Between their plans, these reach every compiled kernel.
@@ -87,6 +98,23 @@ CASES = (
     Case((1, 2, 3, 19, 43), 5),
     Case((1, 2, 2, 13, 16), (2, 13, 13)),
     Case((1, 2, 2, 3, 4), 8, 4, 2, transposed=True),
+    Case((2, 16, 2, 9, 12), 3, padding=((2, 0), (1, 1), (1, 1)), has_state=True),
+    Case((2, 12, 4, 9, 7), 3, padding_mode="replicate"),
+    Case((1, 16, 3, 7, 8), 3, padding_mode="circular"),
+    Case((1, 16, 3, 14, 12), 3, padding_mode="reflect"),
+    Case((1, 16, 3, 8, 12), 3, 2, 1, padding_mode="replicate"),
+    Case((1, 16, 4, 8, 9), 3, (1, 2, 2), 1, padding_mode="reflect"),
+    Case(
+        (1, 12, 1, 5, 6),
+        (5, 3, 3),
+        padding=((4, 0), (1, 1), (1, 1)),
+        padding_mode="replicate",
+        has_state=True,
+    ),
+    Case((1, 12, 3, 8, 6), (5, 3, 3), (1, 2, 2), ((4, 0), (0, 1), (0, 1)), has_state=True),
+    Case((1, 2, 3, 5, 6), 5, padding_mode="reflect"),
+    Case((1, 2, 4, 4, 5), 7, padding_mode="circular"),
+    Case((1, 12, 6, 3, 4), (5, 1, 1), padding_mode="replicate"),
 )
 
 # For GPUs: whole waves of blocks, with the shared memory of real layers.

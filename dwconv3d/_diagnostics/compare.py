@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from .._autograd import eager_conv
 from .._functional import eager_convolve
 from .._operators import fallback, ops
 from .._operators.arguments import ArgumentError
+from .._operators.geometry import require_padding_mode
 from .._routing import switch
 from .._routing.calls import Call, Mask, reason_to_leave
 from .comparison import CallReport, Comparison, PassTimes
@@ -29,7 +31,7 @@ _NAMES = ("dx", "dw", "db")
 
 
 def _draw(call: Call, has_bias: bool) -> list[Any]:
-    """x, weight, bias and dy. They are mostly positive, so that no sum cancels to nothing."""
+    """x, weight, bias, dy and the state. They are mostly positive, so that no sum cancels."""
     generator = torch.Generator(call.device).manual_seed(0)
     layout = torch.channels_last_3d if call.channels_last else torch.contiguous_format
 
@@ -42,7 +44,14 @@ def _draw(call: Call, has_bias: bool) -> list[Any]:
     # Small enough for dw and db to fit float16.
     dy = values(shape, min(1, 2**16 * shape[1] / torch.Size(shape).numel()))
     bias = values(shape[1:2], 1) if has_bias else None
-    return [values(call.input_shape, 1), values(call.weight_shape, 1), bias, dy]
+    frames = (*call.input_shape[:2], call.padding[0], *call.input_shape[3:])
+    return [
+        values(call.input_shape, 1),
+        values(call.weight_shape, 1),
+        bias,
+        dy,
+        values(frames, 1) if call.has_state else None,
+    ]
 
 
 def _sliced(call: Call) -> Call:
@@ -54,23 +63,28 @@ def _sliced(call: Call) -> Call:
             smaller = call._replace(input_shape=tuple(shape))
             try:
                 _ = smaller.output_shape
-            except RuntimeError:  # The kernel no longer fits.
+                require_padding_mode(shape, call.padding, False, call.padding_mode or (0, 0, 0))
+            except RuntimeError:  # The kernel or the padding no longer fits.
                 break
             call = smaller
     return call
 
 
 def _error(call: Call, has_bias: bool) -> float:
-    x, weight, bias, dy = operands = _draw(call, has_bias)
+    x, weight, bias, dy, state = operands = _draw(call, has_bias)
     sizes = call.multiplier, call.input_shape[2:]
-    gradients = ops.conv_backward(dy, x, weight, *sizes, *call.geometry, True, True, True)
-    results = dict(zip(_NAMES, gradients, strict=True))
-    results["y"] = ops.conv(x, weight, bias, *call.geometry)
-    return Reference(operands, call.geometry, whole=False).error(results)[0]
+    gradients = ops.any_backward(dy, x, weight, *sizes, *call.geometry, True, True, True)
+    results: dict[str, Any] = dict(zip(_NAMES, gradients, strict=True))
+    results["y"] = ops.any_conv(x, weight, bias, *ops.conv_options(call.geometry, state))
+    return Reference(operands[:4], call.geometry, False, state).error(results)[0]
 
 
-def _ours(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Callable[[], Tensor]:
+def _ours(
+    call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor | None
+) -> Callable[[], Tensor]:
     """As a converted layer makes the call."""
+    if call.padding_mode:
+        return lambda: eager_conv(x, weight, bias, *call.geometry, state)
     before, after = call.padding[0::2], call.padding[1::2]
     padding = tuple(zip(before, [max(side, 0) for side in after], strict=True))
     extra = tuple(max(-side, 0) for side in after)
@@ -80,14 +94,15 @@ def _ours(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Callabl
 
 def _report(use: Use, count: int) -> CallReport:
     call = use.call
-    *leaves, dy = _draw(call, use.has_bias)
+    *leaves, dy, state = _draw(call, use.has_bias)
     trained = [
         leaf.requires_grad_() for leaf, on in zip(leaves, use.mask or (), strict=False) if on
     ]
     x, weight, bias = leaves
+    options: tuple[Any, ...] = *call.geometry[:4], call.padding_mode, state
     sides = (
-        _ours(call, x, weight, bias),
-        lambda: fallback.conv(x, weight, bias, x.shape[1], *call.geometry[:4]),
+        _ours(call, x, weight, bias, state),
+        lambda: fallback.conv(x, weight, bias, x.shape[1], *options),
     )
 
     def seconds(forward: Callable[[], Tensor], mask: Mask) -> float:

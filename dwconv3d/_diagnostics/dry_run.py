@@ -24,7 +24,7 @@ _PYTORCH_OPERATORS = (torch.ops.aten.convolution, internals.pytorch_forward)
 
 def depthwise_call(operator: Any, arguments: Sequence[Any]) -> Call | None:
     """What `internals.watching` saw, if it is a depthwise 3D convolution that we could run."""
-    if operator is ops.conv:
+    if operator in ops.CONVS:
         return our_call(*arguments)
     if getattr(operator, "overloadpacket", None) not in _PYTORCH_OPERATORS:
         return None

@@ -63,7 +63,7 @@ class _Recorder(TorchFunctionMode):
 
     def observe(self, operator: Any, arguments: Sequence[Any], _: Any) -> None:
         if (call := depthwise_call(operator, arguments)) is not None:
-            note = _describe(call, arguments[2] is not None, operator is not ops.conv)
+            note = _describe(call, arguments[2] is not None, operator not in ops.CONVS)
             self.callers[note].append(self.running[-1])
 
     def __torch_function__(

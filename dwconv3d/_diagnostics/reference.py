@@ -28,9 +28,18 @@ def without_cudnn() -> Iterator[None]:
 
 
 class Reference:
-    """For x, weight, bias and dy, and the operators' geometry; of three channels, or all."""
+    """For x, weight, bias and dy, and the operators' geometry; of three channels, or all.
 
-    def __init__(self, operands: Sequence[Any], geometry: Sequence[Any], whole: bool) -> None:
+    A state counts only for y, as the backward operator takes none.
+    """
+
+    def __init__(
+        self,
+        operands: Sequence[Any],
+        geometry: Sequence[Any],
+        whole: bool,
+        state: Tensor | None = None,
+    ) -> None:
         self._count = operands[0].shape[1]
         last = self._count - 1
         self._channels = slice(None) if whole else sorted({0, last // 2, last})
@@ -39,10 +48,14 @@ class Reference:
             for tensor, axis in zip(operands, (1, 0, 0, 1), strict=True)
         )
         assert x is not None and weight is not None and dy is not None
+        options: tuple[Any, ...] = *geometry[:4], *geometry[5:]
         with switch.forced(False), without_cudnn(), torch.enable_grad():
             leaves = x.requires_grad_(), weight.requires_grad_()
-            y = fallback.conv(*leaves, bias, x.shape[1], *geometry[:4])
+            y = fallback.conv(*leaves, bias, x.shape[1], *options)
             dx, dw = torch.autograd.grad(y, leaves, dy)
+            if state is not None:
+                options += (self._pick(state, 1),)
+                y = fallback.conv(x, weight, bias, x.shape[1], *options)
         self.expected = {"y": y.detach(), "dx": dx, "dw": dw, "db": dy.sum((0, 2, 3, 4))}
 
     def _pick(self, tensor: Tensor, axis: int) -> Tensor:

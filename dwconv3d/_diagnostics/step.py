@@ -47,15 +47,14 @@ def _backward_call(operator: Any, arguments: Sequence[Any]) -> tuple[Call | None
     """Its forward call, whether that is routed, and its mask."""
     if operator is torch.ops.aten.convolution_backward.default:
         return pytorch_call(*arguments[1:3], None, *arguments[4:10]), True, arguments[10]
-    if operator is not ops.conv_backward:
+    if operator not in ops.BACKWARDS:
         return None, False, None
     dy, _, weight, multiplier, size, *rest = arguments
     shapes = (dy.shape[0], dy.shape[1] // multiplier, *size), tuple(weight.shape)
-    return (
-        Call._make((dy.device, dy.dtype, *shapes, *map(tuple, rest[:3]), *rest[3:5])),
-        False,
-        rest[5:],
-    )
+    geometry: list[Any] = [
+        tuple(option) if isinstance(option, list) else option for option in rest[:-3]
+    ]
+    return Call(dy.device, dy.dtype, *shapes, *geometry), False, rest[-3:]
 
 
 def _require_timeable(devices: Iterable[torch.device]) -> None:
@@ -120,7 +119,7 @@ class Step:
             if call is not None:
                 masks[call, routed].append(tuple(mask))
             elif is_forward and (call := depthwise_call(operator, arguments)) and call.macs > 0:
-                forwards.append(Use(call, arguments[2] is not None, operator is not ops.conv))
+                forwards.append(Use(call, arguments[2] is not None, operator not in ops.CONVS))
                 self.devices.add(call.device)
 
         def between(outputs: list[Tensor]) -> None:
@@ -142,7 +141,7 @@ class Step:
         found: Counter[Use] = Counter()
         for use in forwards:
             # Of equal calls, those with a bias take the masks with db.
-            left = masks[use.call, use.routed]
+            left = masks[use.call._replace(has_state=False), use.routed]
             fitting = [mask for mask in reversed(left) if use.has_bias or not mask[2]]
             mask = max(fitting, key=lambda each: each[2], default=None)
             if mask is not None:

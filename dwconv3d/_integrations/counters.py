@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._causal import CausalDepthwiseConv3d
 from .._modules import DepthwiseConv3d, DepthwiseConvTranspose3d
 from .import_hooks import when_imported
 
@@ -23,6 +24,8 @@ Table = dict[Any, Any]
 def _in_ncdhw(
     hook: Callable[..., Any], layer: Any, inputs: Sequence[Tensor], output: Tensor
 ) -> Any:
+    if isinstance(layer, CausalDepthwiseConv3d):
+        output = output[0]
     if layer.data_format == "NDHWC":
         inputs, output = (inputs[0].movedim(-1, -4), *inputs[1:]), output.movedim(-1, -4)
     return hook(layer, inputs, output)
@@ -31,6 +34,7 @@ def _in_ncdhw(
 def _add_classes(table: Table) -> None:
     for ours, pytorch in (
         (DepthwiseConv3d, nn.Conv3d),
+        (CausalDepthwiseConv3d, nn.Conv3d),
         (DepthwiseConvTranspose3d, nn.ConvTranspose3d),
     ):
         if pytorch in table:

@@ -39,9 +39,12 @@ def _keeps_groups(mesh: Any, placements: Sequence[Any], channels: int, multiplie
     return min(inputs) > 0 and [count * multiplier for count in inputs] == filters
 
 
-def _conv_choices(input: Any, weight: Any, bias: Any, *geometry: Any) -> list[list[Any]]:
+def _conv_choices(input: Any, weight: Any, bias: Any, *options: Any) -> list[list[Any]]:
+    states = 1 if ops.is_padded(options) and options[6] is not None else 0
     parameters = 1 if bias is None else 2
-    return [[data, data, *[parameter] * parameters] for data, parameter, _ in _MODES]
+    return [
+        [data, data, *[parameter] * parameters, *[data] * states] for data, parameter, _ in _MODES
+    ]
 
 
 def _conv_accepts(
@@ -72,5 +75,6 @@ def _backward_accepts(
     return _keeps_groups(mesh, placements, dy.shape[1] // multiplier, multiplier)
 
 
-internals.register_placements(ops.conv, 1, _conv_choices, _conv_accepts)
-internals.register_placements(ops.conv_backward, 3, _backward_choices, _backward_accepts)
+for _operator, _backward in zip(ops.CONVS, ops.BACKWARDS, strict=True):
+    internals.register_placements(_operator, 1, _conv_choices, _conv_accepts)
+    internals.register_placements(_backward, 3, _backward_choices, _backward_accepts)

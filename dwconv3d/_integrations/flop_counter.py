@@ -15,7 +15,7 @@ def _conv_flops(input: Ints, weight: Ints, *options: Any, out_shape: Ints) -> in
 def _backward_flops(
     dy: Ints, input: Ints | None, weight: Ints, *options: Any, out_shape: Any
 ) -> int:
-    _, size, _, _, _, transposed, _, need_input, need_weight, _ = options
+    size, transposed, (need_input, need_weight, _) = options[1], options[5], options[-3:]
     return 2 * count_macs([*dy[:2], *size], weight, dy, transposed) * (need_input + need_weight)
 
 

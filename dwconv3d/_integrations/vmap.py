@@ -35,7 +35,6 @@ def _over_nothing(operator: Any, axes: Sequence[Any], *arguments: Any) -> Any:
     return empty, tuple(None if result is None else 0 for result in results)
 
 
-@torch.library.register_vmap(ops.conv, lib=ops.library)
 @internals.left_uncompiled
 def _conv(
     info: Any,
@@ -43,30 +42,31 @@ def _conv(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    *geometry: Any,
+    *options: Any,
 ) -> tuple[Tensor | None, int]:
     size = info.batch_size
     if size == 0:
-        return _over_nothing(ops.conv, axes, input, weight, bias, *geometry)
+        return _over_nothing(ops.any_conv, axes, input, weight, bias, *options)
     into = 0 if axes[1] is None and axes[2] is None else 1
     parameters = (
         (_fold(weight, axes[1], size, 0), _fold(bias, axes[2], size, 0)) if into else (weight, bias)
     )
-    output = ops.conv(_fold(input, axes[0], size, into), *parameters, *geometry)
+    if ops.is_padded(options):
+        options = (*options[:6], _fold(options[6], axes[9], size, into))
+    output = ops.any_conv(_fold(input, axes[0], size, into), *parameters, *options)
     return _unfold(output, size, into), into
 
 
-@torch.library.register_vmap(ops.conv_backward, lib=ops.library)
 @internals.left_uncompiled
 def _conv_backward(
     info: Any, axes: Sequence[Any], dy: Tensor, input: Tensor | None, weight: Tensor, *options: Any
 ) -> tuple[Gradients, tuple[int | None, ...]]:
     size = info.batch_size
     if size == 0:
-        return _over_nothing(ops.conv_backward, axes, dy, input, weight, *options)
+        return _over_nothing(ops.any_backward, axes, dy, input, weight, *options)
     _, need_weight, need_bias = options[-3:]
     into = 1 if axes[2] is not None or need_weight or need_bias else 0
-    dx, dw, db = ops.conv_backward(
+    dx, dw, db = ops.any_backward(
         _fold(dy, axes[0], size, into),
         _fold(input, axes[1], size, into) if need_weight else None,
         _fold(weight, axes[2], size, 0) if into else weight,
@@ -76,3 +76,8 @@ def _conv_backward(
     return results, tuple(
         None if result is None else axis for result, axis in zip(results, (into, 0, 0), strict=True)
     )
+
+
+for _operator, _backward in zip(ops.CONVS, ops.BACKWARDS, strict=True):
+    torch.library.register_vmap(_operator, _conv, lib=ops.library)
+    torch.library.register_vmap(_backward, _conv_backward, lib=ops.library)

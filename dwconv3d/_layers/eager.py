@@ -16,11 +16,9 @@ class Recipe(NamedTuple):
 
     batched: bool
     ndhwc: bool
-    padding_mode: str
-    pad: Sequence[int]  # as `F.pad` takes it; empty for zeros
     dtypes: Sequence[torch.dtype]  # of input, weight and bias
     copies_weight: bool
-    geometry: Sequence[Any]
+    geometry: Sequence[Any]  # and with a padding mode, None for the state
     is_recorded: bool  # by autograd
     keeps_input: bool
     keeps_weight: bool
@@ -35,19 +33,17 @@ def recipe_for(
     if backends.fallback_reason(input, weight, bias) is not None:
         return None
     posed = steps.pose(input, weight, *options)
-    if posed.padding_mode == "replicate" and torch.are_deterministic_algorithms_enabled():
-        return None  # `F.pad` then pads in Python.
     operands = steps.operands(posed.input, weight, bias)
     recording = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
     needs = [recording and flag for flag in requires_grad]
+    if posed.padding_mode and needs[1] and _autograd.needs_snapshot(input):
+        return None
     return Recipe(
         posed.batched,
         posed.ndhwc,
-        posed.padding_mode,
-        posed.pad,
         [tensor.dtype for tensor in operands if tensor is not None],
         autocast.needs_copy(weight, operands[0].dtype, operands[1].dtype, needs[0]),
-        posed.geometry(weight),
+        posed.options(weight),
         any(needs),
         *_autograd.kept(needs[1], needs[0]),
     )

@@ -2,16 +2,15 @@
 
 from typing import Any, NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._operators import autocast, fallback, internals, ops
 from .._operators.arguments import (
-    NO_PADDING,
     Sides,
     Triple,
     is_ndhwc,
     is_pytorch_padding,
+    mode_code,
     ncdhw_shape,
     require_groups,
     resolve,
@@ -33,32 +32,46 @@ def from_ncdhw(tensor: Tensor, ndhwc: bool, batched: bool) -> Tensor:
 def padding_of(padding: Any, stride: Any, padding_mode: str, mode_sides: Any) -> Any:
     """`mode_sides` is the list that PyTorch's layer hands to `F.pad` in a mode other than zeros,
     whatever its `padding` says. It does not apply to the forms of padding that PyTorch lacks."""
-    if mode_sides is None or padding_mode == "zeros" or not is_pytorch_padding(padding, stride):
+    if not mode_sides or padding_mode == "zeros" or not is_pytorch_padding(padding, stride):
         return padding
     return tuple([(mode_sides[i], mode_sides[i + 1]) for i in (4, 2, 0)])
 
 
 class Posed(NamedTuple):
-    """A call on a batched input of NCDHW shape, whose only padding left is zeros."""
+    """A call on a batched input of NCDHW shape."""
 
     input: Tensor
     batched: bool
     ndhwc: bool
-    padding_mode: str
-    pad: list[int]  # what `F.pad` has added in that mode
     channels: int
     stride: Triple
     sides: Sides
     dilation: Triple
     transposed: bool
+    padding_mode: tuple[int, ...] = ()  # the operators' codes; none for zeros alone
+    state: Tensor | None = None
+    # In PyTorch's layer, circular padding makes an NCDHW copy, whose layout the result then has.
+    ignores_layout: bool = False
 
-    def geometry(self, weight: Tensor) -> tuple[Any, ...]:
-        """As in PyTorch, the layout is that of the padded input."""
-        last = self.ndhwc or is_channels_last(self.input) or is_channels_last(weight)
-        return self.stride, self.sides, self.dilation, self.transposed, last
+    def is_channels_last(self, weight: Tensor) -> bool:
+        by_input = not self.ignores_layout and is_channels_last(self.input)
+        return self.ndhwc or by_input or is_channels_last(weight)
+
+    def options(self, weight: Tensor) -> tuple[Any, ...]:
+        """The operator's arguments after its bias."""
+        padded = (self.padding_mode, self.state) if self.padding_mode else ()
+        last = self.is_channels_last(weight)
+        return self.stride, self.sides, self.dilation, self.transposed, last, *padded
 
     def by_pytorch(self, weight: Tensor, bias: Tensor | None) -> Tensor:
-        geometry = self.stride, self.sides, self.dilation, self.transposed
+        geometry = (
+            self.stride,
+            self.sides,
+            self.dilation,
+            self.transposed,
+            self.padding_mode,
+            self.state,
+        )
         output = fallback.conv(self.input, weight, bias, self.channels, *geometry)
         return from_ncdhw(output, self.ndhwc, self.batched)
 
@@ -95,20 +108,20 @@ def pose(
         transposed,
         output_size,
     )
-    pad: list[int] = []
-    if padding_mode != "zeros":
-        pad, sides = fallback.pad_order(sides), NO_PADDING
-        input = F.pad(input, pad, padding_mode)
     geometry = stride, sides, dilation, transposed
-    return Posed(input, batched, ndhwc, padding_mode, pad, channels, *geometry)
+    if padding_mode == "zeros":
+        return Posed(input, batched, ndhwc, channels, *geometry)
+    codes = (mode_code(padding_mode),) * 3
+    ignores_layout = padding_mode == "circular" and mode_sides is not None
+    return Posed(input, batched, ndhwc, channels, *geometry, codes, None, ignores_layout)
 
 
 def operands(
-    input: Tensor, weight: Tensor, bias: Tensor | None
+    input: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """In the dtypes that the operator gets."""
     if (dtype := autocast.dtype_for(input)) is not None:
-        return autocast.cast_operands(input, weight, bias, dtype)
+        return autocast.cast_operands(input, weight, bias, dtype, state)
     if weight.dtype is not input.dtype:
         raise RuntimeError(
             f"dwconv3d: input is {ops.dtype_name(input.dtype)} and weight is "

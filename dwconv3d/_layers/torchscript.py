@@ -99,8 +99,11 @@ def depthwise_conv3d(
     dilation: Any = 1,
     groups: int | None = None,
     data_format: str = "NCDHW",
+    padding_mode: str = "zeros",
 ) -> Tensor:
-    return convolve(input, weight, bias, stride, padding, 0, groups, dilation, False, data_format)
+    return convolve(
+        input, weight, bias, stride, padding, 0, groups, dilation, False, data_format, padding_mode
+    )
 
 
 def depthwise_conv_transpose3d(

@@ -2,14 +2,15 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, SupportsIndex
+from typing import Any, Literal, SupportsIndex
 
 import torch
 
-from .geometry import MAX_EXTENT, Ints, at_least
+from .geometry import MAX_EXTENT, PADDING_MODES, Ints, at_least
 
 Size = SupportsIndex | Sequence[SupportsIndex]
 Padding = Size | str | Sequence[Sequence[SupportsIndex]]
+PaddingMode = Literal["zeros", "reflect", "replicate", "circular"]
 Triple = tuple[int, int, int]
 Sides = tuple[int, ...]  # before and after for D, H and W
 
@@ -91,6 +92,27 @@ def parse_padding(value: Any) -> Sides | None:
         return tuple([integer("padding", side, value, 0) for pair in value for side in pair])
     d, h, w = triple("padding", value, 0)
     return d, d, h, h, w, w
+
+
+def causal_padding(value: Any) -> Any:
+    """A padding for H and W, as one for all three axes."""
+    if isinstance(value, str):
+        return value
+    entries = list(value) if _is_sequence(value) else [value]
+    if len(entries) not in (1, 2):
+        raise ArgumentError(
+            f"dwconv3d: causal padding is for H and W, so it has 1 or 2 entries, got {value!r}"
+        )
+    return ((0, 0) if _is_sequence(entries[0]) else 0, entries[0], entries[-1])
+
+
+def mode_code(padding_mode: Any) -> int:
+    if padding_mode not in PADDING_MODES:
+        raise ArgumentError(
+            'dwconv3d: padding_mode must be "zeros", "replicate", "reflect" or "circular", '
+            f"got {padding_mode!r}"
+        )
+    return PADDING_MODES.index(padding_mode)
 
 
 def has_pairs(padding: Any) -> bool:

@@ -37,27 +37,37 @@ def needs_copy(weight: Tensor, dtype: torch.dtype, parameter_dtype: torch.dtype,
 
 
 def cast_operands(
-    input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     # The operator wants one dtype for both parameters, and widening either is exact.
     wide = weight.dtype is torch.float32 or (bias is not None and bias.dtype is torch.float32)
     parameter_dtype = torch.float32 if wide else dtype
     bias = None if bias is None else cast(bias, parameter_dtype)
     input = cast(input, dtype)
-    if needs_copy(weight, dtype, parameter_dtype, input.requires_grad and torch.is_grad_enabled()):
+    has_dx = input.requires_grad or (state is not None and state.requires_grad)
+    if needs_copy(weight, dtype, parameter_dtype, has_dx and torch.is_grad_enabled()):
         weight = weight.clone()
     return input, cast(weight, parameter_dtype), bias
 
 
 @internals.left_uncompiled
 def _kernel(
-    device: str, input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any
+    device: str, input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
 ) -> Tensor:
     with internals.below_autocast():
-        operands = cast_operands(input, weight, bias, torch.get_autocast_dtype(device))
-        return ops.conv(*operands, *geometry)
+        dtype = torch.get_autocast_dtype(device)
+        state = options[6] if ops.is_padded(options) else None
+        operands = cast_operands(input, weight, bias, dtype, state)
+        if state is not None:
+            options = (*options[:6], cast(state, dtype))
+        return ops.any_conv(*operands, *options)
 
 
 # For graphs that hold the operator itself.
-ops.library.impl("conv", partial(_kernel, "cpu"), "AutocastCPU")
-ops.library.impl("conv", partial(_kernel, "cuda"), "AutocastCUDA")
+for _operator in ops.CONVS:
+    ops.library.impl(_operator, partial(_kernel, "cpu"), "AutocastCPU")
+    ops.library.impl(_operator, partial(_kernel, "cuda"), "AutocastCUDA")

@@ -158,6 +158,7 @@ def plans(
     geometry: Sequence[Any],
     mask: Sequence[bool] | None,
     every: bool = True,
+    has_state: bool = False,
 ) -> list[Plan]:
     """The chosen plan; with `every`, then others that use every kernel that suits the call.
 
@@ -165,7 +166,10 @@ def plans(
     """
     module = cuda if device.type == "cuda" else cpu
     assert module is not None  # or the call would have fallen back
-    problem = module.Problem(input_shape, weight_shape, *geometry, ops.dtype_name(dtype))
+    padded = (geometry[5], has_state and mask is None) if ops.is_padded(geometry) else ()
+    problem = module.Problem(
+        input_shape, weight_shape, *geometry[:5], ops.dtype_name(dtype), *padded
+    )
     if module is cpu:
         texts = [cpu.plan(problem, mask)]
     else:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .geometry import Ints
+from .geometry import PADDING_MODES, Ints
 from .ops import Gradients
 
 # Set while `compare` times PyTorch, so that converted layers run as PyTorch's.
@@ -19,6 +19,20 @@ def pad_order(padding: Ints) -> list[int]:
     return [*padding[4:6], *padding[2:4], *padding[0:2]]
 
 
+def _padded(
+    input: Tensor, padding: Ints, padding_mode: Ints, state: Tensor | None
+) -> tuple[Tensor, Ints]:
+    """With the zeros that are still to be added."""
+    if state is not None:
+        input, padding = torch.cat([state, input], 2), [0, *padding[1:]]
+    codes = [padding_mode[side // 2] for side in range(6)]
+    for code in range(1, len(PADDING_MODES)):
+        if code in codes:
+            sides = [padding[side] if codes[side] == code else 0 for side in range(6)]
+            input = F.pad(input, pad_order(sides), PADDING_MODES[code])
+    return input, [0 if codes[side] else padding[side] for side in range(6)]
+
+
 def conv(
     input: Tensor,
     weight: Tensor,
@@ -28,7 +42,11 @@ def conv(
     padding: Ints,
     dilation: Ints,
     transposed: bool,
+    padding_mode: Ints = (),
+    state: Tensor | None = None,
 ) -> Tensor:
+    if padding_mode:
+        input, padding = _padded(input, padding, padding_mode, state)
     before, after = tuple(padding[0::2]), tuple(padding[1::2])
     if not transposed:
         # Comparing symbolic sides would tie an exported graph to one remainder of the size.
@@ -57,7 +75,7 @@ def conv_like_operator(
 ) -> Tensor:
     """`conv` with the operator's own arguments, dtypes and output layout."""
     bias = None if bias is None else bias.to(input.dtype)
-    output = conv(input, weight.to(input.dtype), bias, input.shape[1], *geometry[:4])
+    output = conv(input, weight.to(input.dtype), bias, input.shape[1], *geometry[:4], *geometry[5:])
     layout = torch.channels_last_3d if geometry[4] else torch.contiguous_format
     return output.contiguous(memory_format=layout)
 

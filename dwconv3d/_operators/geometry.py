@@ -16,6 +16,8 @@ Ints = Sequence[int]
 MAX_EXTENT = 1 << 28
 MAX_WEIGHTS = 1 << 30
 MAX_ELEMENTS = 1 << 48
+# In the order of the operators' codes.
+PADDING_MODES = ("zeros", "replicate", "reflect", "circular")
 
 
 def require(condition: bool, message: str, *values: object) -> None:
@@ -114,6 +116,35 @@ def output_shape(
     _require_product("input", input, MAX_ELEMENTS)
     _require_product("output", shape, MAX_ELEMENTS)
     return shape
+
+
+def require_padding_mode(
+    input: Ints, padding: Ints, transposed: bool, padding_mode: Ints, has_state: bool = False
+) -> None:
+    """For a geometry that `output_shape` accepts."""
+    message = "padding_mode must have 3 entries, got {}"
+    require(len(padding_mode) == 3, message, padding_mode)
+    message = "padding_mode must lie in [0, 3], got {}"
+    require(all(0 <= code <= 3 for code in padding_mode), message, padding_mode)
+    if has_state:
+        message = "with a state, D takes no padding mode and no padding after it"
+        require(padding_mode[0] == 0, message)
+        require(padding[1] == 0, message)
+    message = "a transposed convolution takes no padding mode and no state"
+    require(not (transposed and (has_state or any(padding_mode))), message)
+    padded = list(input)
+    for axis, letter in enumerate("DHW"):
+        if padding_mode[axis] != 0 or (has_state and axis == 0):
+            padded[2 + axis] += padding[2 * axis] + padding[2 * axis + 1]
+            message = "padding {} makes the input longer than {} along {}"
+            require(_within(padded[2 + axis], 1, MAX_EXTENT), message, padding, MAX_EXTENT, letter)
+        size, mode = input[2 + axis], PADDING_MODES[padding_mode[axis]]
+        if mode in ("reflect", "circular"):
+            limit, words = (size - 1, "below") if mode == "reflect" else (size, "at most")
+            message = "{} padding along {} must be {} the input's size of {}, got {}"
+            for side in padding[2 * axis : 2 * axis + 2]:
+                require(side <= limit, message, mode, letter, words, size, padding)
+    _require_product("padded input", padded, MAX_ELEMENTS)
 
 
 def dense_strides(shape: Ints, channels_last: bool) -> list[int]:

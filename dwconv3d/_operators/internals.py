@@ -228,6 +228,17 @@ def may_be_checkpointed() -> bool:
     return hooks is not None and "checkpoint" in str(getattr(hooks[0], "__module__", ""))
 
 
+def may_hook_saved_tensors() -> bool:
+    return _saving_hooks is None or _saving_hooks(False) is not None
+
+
+def is_static(size: int) -> bool:
+    """Also under Dynamo, where a symbolic size passes for an int. The import is heavy."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return has_static_value(size)
+
+
 def engine_wants(ctx: Any, index: int) -> bool:
     """Whether the running backward pass may use the gradient of this node's input `index`."""
     try:

@@ -3,12 +3,26 @@
 Tensors are 5-D with an NCDHW shape. `padding` holds before and after for D, H and W. A transposed
 layer's padding crops, and has its output padding folded in, so an `after` may be negative. A
 gradient that is not needed comes back undefined, that is None, as from PyTorch's backward operator.
+
+Each has an overload `padded`, for other padding than zeros. Its `padding_mode` holds a code for
+each of D, H and W, and its `state` the frames that stand for the padding before D. A call's
+geometry is its arguments from `stride` to `channels_last`, and there `padding_mode` too.
 """
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .geometry import Ints, dense_strides, is_permutation, output_shape, require
+from .geometry import (
+    Ints,
+    dense_strides,
+    is_permutation,
+    output_shape,
+    require,
+    require_padding_mode,
+)
 from .internals import lasting_library, left_uncompiled, raw_call
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
@@ -31,9 +45,42 @@ library.define(
     "-> (Tensor, Tensor, Tensor)",
     tags=_TAGS,
 )
+library.define(
+    "conv.padded(Tensor input, Tensor weight, Tensor? bias, int[] stride, SymInt[] padding, "
+    "int[] dilation, bool transposed, bool channels_last, int[] padding_mode, Tensor? state) "
+    "-> Tensor",
+    tags=_TAGS,
+)
+library.define(
+    "conv_backward.padded(Tensor grad_output, Tensor? input, Tensor weight, SymInt multiplier, "
+    "SymInt[] input_size, int[] stride, SymInt[] padding, int[] dilation, bool transposed, "
+    "bool channels_last, int[] padding_mode, bool need_input, bool need_weight, bool need_bias) "
+    "-> (Tensor, Tensor, Tensor)",
+    tags=_TAGS,
+)
 conv = torch.ops.dwconv3d.conv.default
 conv_backward = torch.ops.dwconv3d.conv_backward.default
-raw_conv, raw_conv_backward = raw_call(conv), raw_call(conv_backward)
+CONVS = conv, torch.ops.dwconv3d.conv.padded
+BACKWARDS = conv_backward, torch.ops.dwconv3d.conv_backward.padded
+RAW_CONVS, RAW_BACKWARDS = (tuple(map(raw_call, each)) for each in (CONVS, BACKWARDS))
+
+
+def is_padded(geometry: Sequence[Any]) -> bool:
+    return len(geometry) > 5
+
+
+def conv_options(geometry: Sequence[Any], state: Tensor | None = None) -> Sequence[Any]:
+    """The arguments of a convolution after its bias."""
+    return (*geometry, state) if is_padded(geometry) else geometry
+
+
+def any_conv(*arguments: Any) -> Tensor:
+    """The overload that takes these arguments."""
+    return CONVS[is_padded(arguments[3:])](*arguments)
+
+
+def any_backward(*arguments: Any) -> Gradients:
+    return BACKWARDS[is_padded(arguments[5:-3])](*arguments)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -72,7 +119,6 @@ def _require_weight(weight: Tensor, what: str, activation: Tensor) -> None:
     )
 
 
-@torch.library.register_fake(conv, lib=library)
 @left_uncompiled
 def _fake_conv(
     input: Tensor,
@@ -83,16 +129,21 @@ def _fake_conv(
     dilation: Ints,
     transposed: bool,
     channels_last: bool,
+    padding_mode: Ints = (0, 0, 0),
+    state: Tensor | None = None,
 ) -> Tensor:
     _require_weight(weight, "input", input)
     shape = output_shape(input.shape, weight.shape, stride, padding, dilation, transposed)
+    require_padding_mode(input.shape, padding, transposed, padding_mode, state is not None)
+    if state is not None:
+        require_same_device("state", state, "input", input)
+        _require_like("state", state, [*input.shape[:2], padding[0], *input.shape[3:]], input.dtype)
     if bias is not None:
         require_same_device("bias", bias, "input", input)
         _require_like("bias", bias, shape[1:2], weight.dtype)
     return input.new_empty_strided(shape, dense_strides(shape, channels_last))
 
 
-@torch.library.register_fake(conv_backward, lib=library)
 @left_uncompiled
 def _fake_conv_backward(
     grad_output: Tensor,
@@ -105,10 +156,9 @@ def _fake_conv_backward(
     dilation: Ints,
     transposed: bool,
     channels_last: bool,
-    need_input: bool,
-    need_weight: bool,
-    need_bias: bool,
+    *rest: Any,
 ) -> Gradients:
+    need_input, need_weight, need_bias = rest[-3:]
     message = "grad_output must have 5 dimensions, got shape {}"
     require(grad_output.dim() == 5, message, grad_output.shape)
     require(len(input_size) == 3, "input_size must have 3 entries, got {}", input_size)
@@ -120,6 +170,8 @@ def _fake_conv_backward(
     _require_weight(weight, "grad_output", grad_output)
     input_shape = [batch, filters // multiplier, *input_size]
     shape = output_shape(input_shape, weight.shape, stride, padding, dilation, transposed)
+    if len(rest) > 3:
+        require_padding_mode(input_shape, padding, transposed, rest[0])
     require_shape("grad_output", grad_output, shape)
     if input is not None:
         require_same_device("input", input, "grad_output", grad_output)
@@ -135,3 +187,8 @@ def _fake_conv_backward(
     if need_bias:
         db = weight.new_empty(filters)
     return dx, dw, db
+
+
+for _conv, _backward in zip(CONVS, BACKWARDS, strict=True):
+    torch.library.register_fake(_conv, _fake_conv, lib=library)
+    torch.library.register_fake(_backward, _fake_conv_backward, lib=library)

@@ -20,11 +20,12 @@ class Plan(NamedTuple):
     launches: list[Launch]
     refusals: dict[str, str]  # by family, where the plan falls to a general kernel
     workspace_bytes: int
+    pads: bool  # whether the launches work on a padded copy
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "Plan":
         launches = [Launch(**launch) for launch in fields["launches"]]
-        return cls(launches, fields["refusals"], fields["workspace_bytes"])
+        return cls(launches, fields["refusals"], fields["workspace_bytes"], fields["pads"])
 
     @property
     def families(self) -> set[str]:
@@ -36,4 +37,5 @@ class Plan(NamedTuple):
         return sum(launch.figures["cycles"] for launch in self.launches)
 
     def __str__(self) -> str:
-        return " + ".join(launch.text for launch in self.launches) or "nothing"
+        text = " + ".join(launch.text for launch in self.launches) or "nothing"
+        return f"a padded copy, then {text}" if self.pads else text

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._operators import backends, internals, ops
 from .._operators.arguments import resolve
-from .._operators.geometry import is_channels_last, output_shape
+from .._operators.geometry import PADDING_MODES, is_channels_last, output_shape
 from .._operators.plans import Plan
 
 Mask = tuple[bool, bool, bool] | None  # dx, dw and db; None for the forward pass
@@ -33,10 +33,12 @@ class Call(NamedTuple):
     dilation: tuple[int, ...]
     transposed: bool
     channels_last: bool
+    padding_mode: tuple[int, ...] = ()
+    has_state: bool = False
 
     @property
     def geometry(self) -> tuple[Any, ...]:
-        return self[4:]
+        return self[4 : 10 if self.padding_mode else 9]
 
     @property
     def output_shape(self) -> list[int]:
@@ -60,19 +62,24 @@ class Call(NamedTuple):
         words = ["x".join(map(str, self.input_shape)), *axes("k", self.weight_shape[2:], None)]
         words += axes("s", self.stride, 1)
         words += axes("p", before if before == after else self.padding, 0)
+        modes = [PADDING_MODES[code] for code in self.padding_mode if code != 0]
+        words += [*dict.fromkeys(modes), *["with state"] * self.has_state]
         words += axes("d", self.dilation, 1) + axes("m", [self.multiplier], 1)
         words += ["transposed"] * self.transposed + [ops.dtype_name(self.dtype)]
         return " ".join([*words, "NDHWC" if self.channels_last else "NCDHW"])
 
     def plan(self, mask: Mask) -> Plan:
-        return backends.plans(*self[:4], self.geometry, mask, every=False)[0]
+        return backends.plans(*self[:4], self.geometry, mask, False, self.has_state)[0]
 
 
 def our_call(input: Tensor, weight: Tensor, _: Tensor | None, *geometry: Any) -> Call:
     """From the arguments of `dwconv3d::conv`."""
     shapes = tuple(input.shape), tuple(weight.shape)
     stride, padding, dilation = map(tuple, geometry[:3])
-    return Call(input.device, input.dtype, *shapes, stride, padding, dilation, *geometry[3:])
+    call = Call(input.device, input.dtype, *shapes, stride, padding, dilation, *geometry[3:5])
+    if ops.is_padded(geometry):
+        return call._replace(padding_mode=tuple(geometry[5]), has_state=geometry[6] is not None)
+    return call
 
 
 @functools.lru_cache(maxsize=4096)
@@ -107,7 +114,7 @@ def pytorch_call(input: Tensor, weight: Tensor, bias: Tensor | None, *options: A
     # There PyTorch's layout follows the thread count, and the order of our sums must not.
     if device.type == "cpu" and weight.shape[3:] == (1, 1):
         last = is_channels_last(input) or is_channels_last(weight)
-    return Call._make((device, dtype, *facts[:2], *geometry, last))
+    return Call._make((device, dtype, *facts[:2], *geometry, last, (), False))
 
 
 def pytorch_layout(input: Tensor, weight: Tensor, *rest: Any) -> bool:

@@ -120,17 +120,6 @@ def test_a_weight_that_is_frozen_during_a_first_call_leaves_no_trace():
     assert layer.requires_grad_()(x).requires_grad
 
 
-def test_deterministic_replication_is_left_to_pytorchs_python():
-    layer = dwconv3d.DepthwiseConv3d(4, 4, 3, padding=1, padding_mode="replicate")
-    x = volume(dtype=torch.float32)
-    assert "convolve" not in our_python_in(lambda: layer(x))
-    torch.use_deterministic_algorithms(True)
-    try:
-        assert "convolve" in our_python_in(lambda: layer(x))
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
 @pytest.mark.ci
 def test_an_eager_forward_pass_under_compiled_autograd():
     model, original = model_twins()

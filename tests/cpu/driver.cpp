@@ -60,7 +60,8 @@ class Check {
   Check(const Trial& trial, Dice& dice)
       : trial_(trial),
         p_(make_problem(trial.request)),
-        x_(small_integers(p_.dtype, p_.batch * p_.channels * p_.input_volume(), dice)),
+        x_(small_integers(p_.dtype, p_.batch * p_.channels * joined_with_state(p_).input_volume(),
+                          dice)),
         dy_(small_integers(p_.dtype, p_.batch * p_.filters() * p_.output_volume(), dice)),
         weight_(small_integers(p_.parameter_dtype, p_.filters() * p_.taps(), dice)),
         bias_(small_integers(p_.parameter_dtype, trial.pass || dice.one_in(2) ? 0 : p_.filters(),
@@ -71,7 +72,7 @@ class Check {
       db[filter_of(p_, y)] += dy_[y];
       if (bias_.size > 0) result[y] = bias_[filter_of(p_, y)];
     }
-    for_each_product(p_, [&](int64_t x, int64_t weight, int64_t y) {
+    for_each_product(joined_with_state(p_), [&](int64_t x, int64_t weight, int64_t y) {
       result[trial.pass ? x : y] += weight_[weight] * (trial.pass ? dy_[y] : x_[x]);
       if (trial.pass) dw[weight] += x_[x] * dy_[y];
     });
@@ -81,6 +82,7 @@ class Check {
         store_element(buffer->data(), buffer->dtype, i, (*values)[i]);
       }
     }
+    if (p_.axes[0].mode == PaddingMode::kState) split_off_state();
   }
 
   // False if the trial's family has no plan for it.
@@ -93,7 +95,7 @@ class Check {
           *plan,
           {trial_.pass ? dy_.data() : x_.data(), actual[1].size > 0 ? x_.data() : nullptr,
            actual[0].size > 0 ? weight_.data() : nullptr, bias_.data(), actual[0].data(),
-           actual[1].data(), actual[2].data()},
+           actual[1].data(), actual[2].data(), state_.data()},
           threads);
     });
     for (size_t i = 0; i < actual.size(); ++i) verify(actual, i, describe(*plan).text());
@@ -126,6 +128,16 @@ class Check {
  private:
   using Results = std::array<Buffer, 3>;
 
+  void split_off_state() {
+    const Axis& depth = p_.axes[0];
+    const int64_t planes = depth.padding + depth.input;
+    const int64_t plane = std::ssize(x_.bytes) / padded_copy(p_).outer / planes;
+    const std::vector<uint8_t> joined = std::exchange(x_.bytes, {});
+    for (int64_t i = 0; i < std::ssize(joined); ++i)
+      (i / plane % planes < depth.padding ? state_ : x_).bytes.push_back(joined[i]);
+    for (Buffer* buffer : {&state_, &x_}) buffer->bytes.shrink_to_fit();
+  }
+
   // A new thread's scratch is no larger than the plan asks for. Stale data must not show.
   static void on_fresh_scratch(int64_t floats, const std::function<void()>& work) {
     std::thread([&] {
@@ -141,7 +153,8 @@ class Check {
       const Request& r = trial_.request;
       fail(error.what(), " for ", r.transposed ? "transposed " : "", name(r.layout), ' ',
            name(r.dtype), " input ", r.input_shape, " weight ", r.weight_shape, " stride ",
-           r.stride, " padding ", r.padding, " dilation ", r.dilation, " by ", plan);
+           r.stride, " padding ", r.padding, " dilation ", r.dilation, " modes ", r.padding_mode,
+           r.has_state ? " and a state" : "", " by ", plan);
     }
   }
 
@@ -156,6 +169,7 @@ class Check {
   Problem p_;
   Buffer x_, dy_, weight_, bias_;
   Results expected_;
+  Buffer state_{p_.dtype, 0};
 };
 
 // Every 16-bit value, and the floats on and beside each tie between two of them.
@@ -201,9 +215,13 @@ void run(int64_t trials, uint64_t seed) {
     check_conversions(kernels_for(isa), DType::kBFloat16);
   }
 
-  int64_t planned = 0;
+  int64_t planned = 0, planned_with_modes = 0;
   for (int64_t i = 0; i < trials; ++i) {
-    Trial trial = random_trial(dice, 300000);
+    Check padded(random_trial(dice, 100000, true), dice);
+    for (const Isa isa : available_isas())
+      planned_with_modes += padded.run_tiled(kernels_for(isa), kOneThread) ? 1 : 0;
+
+    Trial trial = random_trial(dice, 300000, false);
     Check check(trial, dice);
     for (const Isa isa : available_isas()) {
       const Threads& threads = i % 4 == 0 ? kThreeThreads : kOneThread;
@@ -217,6 +235,8 @@ void run(int64_t trials, uint64_t seed) {
   }
   require(planned >= trials * std::ssize(available_isas()) * 9 / 10, "only ", planned,
           " runs had a plan");
+  require(planned_with_modes >= trials * std::ssize(available_isas()) * 2 / 3, "only ",
+          planned_with_modes, " runs with a padding mode had a plan");
   std::cout << "passed:";
   for (const Isa isa : available_isas()) std::cout << ' ' << name(isa);
   std::cout << '\n';

@@ -1,11 +1,30 @@
 // A layer as its definition gives it: one loop over every product.
 #pragma once
 
+#include <cstdlib>
+#include <utility>
 #include <vector>
 
 #include "core/pass.h"
 
 namespace dwconv3d::cpu::testing {
+
+// What `index` of the fine side stands for, which for zeros lies outside it.
+inline int64_t repeated(const Axis& axis, int64_t index) {
+  const int64_t last = axis.input - 1;
+  if (axis.mode == PaddingMode::kReplicate) return std::clamp<int64_t>(index, 0, last);
+  if (axis.mode == PaddingMode::kReflect) return last - std::abs(last - std::abs(index));
+  return axis.mode == PaddingMode::kCircular ? floor_mod(index, axis.input) : index;
+}
+
+// With the state as the first planes of the input.
+inline Problem joined_with_state(Problem problem) {
+  Axis& depth = problem.axes[0];
+  if (depth.mode != PaddingMode::kState) return problem;
+  depth.input += std::exchange(depth.padding, 0);
+  depth.mode = PaddingMode::kZeros;
+  return problem;
+}
 
 // Calls `f(index in x, index in the weight, index in y)`.
 template <typename F>
@@ -17,7 +36,8 @@ void for_each_product(const Problem& p, const F& f) {
     const Axis& axis = p.axes[a];
     for (int64_t coarse = 0; coarse < (p.transposed ? axis.input : axis.output); ++coarse) {
       for (int64_t tap = 0; tap < axis.kernel; ++tap) {
-        const int64_t fine = coarse * axis.stride + tap * axis.dilation - axis.padding;
+        const int64_t fine =
+            repeated(axis, coarse * axis.stride + tap * axis.dilation - axis.padding);
         if (fine < 0 || fine >= (p.transposed ? axis.output : axis.input)) continue;
         terms[a].push_back({(p.transposed ? coarse : fine) * in.axes[a], tap * tap_pitch,
                             (p.transposed ? fine : coarse) * out.axes[a]});

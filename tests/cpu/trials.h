@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <random>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "core/validate.h"
@@ -62,10 +63,31 @@ inline Request random_request(Dice& dice) {
   return r;
 }
 
+// Mostly with the padding of real layers, which reaches half a kernel at most.
+inline void add_padding_modes(Trial& trial, Dice& dice) {
+  Request& r = trial.request;
+  r.transposed = false;
+  r.weight_shape[0] *= std::exchange(r.weight_shape[1], 1);
+  for (int64_t a = 0; a < 3; ++a) {
+    r.padding_mode[a] = dice.between(0, 3);
+    if (dice.one_in(8)) continue;
+    const int64_t half = r.dilation[a] * (r.weight_shape[2 + a] - 1) / 2;
+    for (const int64_t side : {2 * a, 2 * a + 1})
+      r.padding[side] = dice.one_in(4) ? dice.between(0, half) : half;
+  }
+  r.has_state = !trial.pass && dice.one_in(2);
+  if (!r.has_state) return;
+  r.padding_mode[0] = r.padding[1] = 0;
+  r.padding[0] *= 2;
+}
+
 // `budget` bounds the products that the scalar reference has to go through.
-inline Trial random_trial(Dice& dice, int64_t budget) {
+inline Trial random_trial(Dice& dice, int64_t budget, bool with_modes) {
   while (true) {
     Trial trial{random_request(dice), std::nullopt, {}};
+    const int64_t mask = dice.among({0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 7});
+    if (mask != 0) trial.pass = GradientMask{(mask & 1) != 0, (mask & 2) != 0, (mask & 4) != 0};
+    if (with_modes) add_padding_modes(trial, dice);
     try {
       const Problem p = make_problem(trial.request);
       const int64_t volume = std::max(p.input_volume(), p.output_volume());
@@ -73,8 +95,6 @@ inline Trial random_trial(Dice& dice, int64_t budget) {
     } catch (const std::runtime_error&) {
       continue;  // the padding left no output
     }
-    const int64_t mask = dice.among({0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 7});
-    if (mask != 0) trial.pass = GradientMask{(mask & 1) != 0, (mask & 2) != 0, (mask & 4) != 0};
     trial.limits = {dice.among({tiled::Family::kRows, tiled::Family::kLanes}),
                     dice.one_in(3),
                     dice.one_in(2),

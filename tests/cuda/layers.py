@@ -12,6 +12,7 @@ def layer_of(case):
     stride, sides, dilation, transposed = case.geometry
     padding = list(zip(sides[::2], sides[1::2], strict=True))
     options = {"multiplier": case.multiplier, "transposed": transposed}
+    options |= {"padding_mode": case.codes, "has_state": case.has_state}
     return make_layer(case.shape, case.kernel, stride, padding, dilation, **options)
 
 

@@ -34,9 +34,9 @@ def emulated_plans(gpu, kernels=None, family=None, finite=True):
 def real_plans(layer, dtype, channels_last, mask, alignment):
     assert alignment == 16
     device = torch.device("cuda", torch.cuda.current_device())
-    call = (layer.shape, layer.weight_shape, (*layer.operator_geometry, channels_last), mask)
+    call = (layer.shape, layer.weight_shape, layer.geometry(channels_last), mask)
     try:
-        for index, plan in enumerate(backends.plans(device, dtype, *call)):
+        for index, plan in enumerate(backends.plans(device, dtype, *call, True, layer.has_state)):
             backends.cuda.force_plan(index)
             yield plan
     finally:

@@ -55,7 +55,7 @@ def test_flat_planes_at_any_depth(side, shape, transposed, dtype):
 
 def random_layer(rng):
     """One of the tuned geometries, with everything that is a run-time value drawn afresh."""
-    base = rng.choice(list(LAYERS.values()))
+    base = rng.choice([layer for layer in LAYERS.values() if not layer.padding_mode])
     pointwise = base.kernel == (1, 1, 1)
     kernel, stride = list(base.kernel), list(base.stride)
     if not pointwise and rng.random() < 0.4:

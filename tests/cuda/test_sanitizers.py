@@ -11,10 +11,9 @@ import subprocess
 import pytest
 import torch
 
-from dwconv3d._operators.geometry import output_shape
 from dwconv3d._operators.plans import Plan
 from tests.cuda.layers import LAYERS
-from tests.support.calls import ALL
+from tests.support.calls import ALL, forward
 from tools.cmake import built
 from tools.emulator.library import call_fields
 from tools.layers import make_layer
@@ -75,7 +74,7 @@ def extreme_layer(rng):
         return min(2 ** rng.randrange(29) + rng.randrange(-1, 2), 2**28) or 1
 
     base = rng.choice(list(LAYERS.values()))
-    changes = {"transposed": rng.random() < 0.3}
+    changes = {"transposed": rng.random() < 0.3 and not base.padding_mode}
     for name in rng.sample(["shape", "shape", "kernel", "stride", "dilation", "padding"], 3):
         values = list(changes.get(name, getattr(base, name)))
         values[rng.randrange(len(values))] = (number(), number()) if name == "padding" else number()
@@ -89,7 +88,11 @@ def test_planning_overflows_nothing_at_the_limits(count):
     while len(lines) < count:
         layer = extreme_layer(rng)
         try:
-            output_shape(layer.shape, layer.weight_shape, *layer.operator_geometry)
+            operands = (
+                torch.empty(shape, device="meta") for shape in (layer.shape, layer.weight_shape)
+            )
+            state = torch.empty(layer.state_shape, device="meta") if layer.has_state else None
+            forward(layer, (*operands, None, None, state), False)
         except RuntimeError:
             continue
         fields = call_fields(layer, torch.float16, rng.random() < 0.5, rng.choice([None, ALL]))
@@ -113,6 +116,15 @@ def test_no_data_race():
         (make_layer((3, 8, 2, 18, 8), 3), torch.bfloat16, True, 0),
         (make_layer((1, 2, 2, 5, 8), 5, 2, transposed=True), torch.bfloat16, False, 0),
         (make_layer((9, 8, 3, 2, 2), 3), torch.bfloat16, False, 0),
+        (make_layer((2, 3, 3, 9, 7), 3, padding_mode=(2, 2, 2)), torch.bfloat16, False, 0),
+        (
+            make_layer(
+                (1, 8, 1, 8, 6), 3, padding=((2, 0), 1, 1), padding_mode=(0, 1, 1), has_state=True
+            ),
+            torch.bfloat16,
+            True,
+            0,
+        ),
     ]
     assert check("tsan", calls) == FAMILIES
 

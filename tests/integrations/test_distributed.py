@@ -75,6 +75,25 @@ def check_fsdp_in_bfloat16():
     assert_close(train(model, my_share(batch)), train(original, batch), rtol=0, atol=2e-3)
 
 
+def check_a_sharded_stream_with_a_padding_mode():
+    def stream(x, weight):
+        outputs, state = [], None
+        for chunk in x.split([1, 1, 3], 2):
+            y, state = dwconv3d.causal_depthwise_conv3d(
+                chunk, weight, None, 2, 1, state=state, padding_mode="reflect"
+            )
+            outputs.append(y)
+        y = torch.cat(outputs, 2)
+        return y, *torch.autograd.grad(y.sin().sum(), (x, weight))
+
+    whole = trainable([volume(4, 4, 5, 3, 4), volume(4, 1, 3, 3, 3)])
+    for placements in ((BATCH, R), (CHANNEL, Shard(0))):
+        shards = trainable(
+            distributed(t.detach(), line(), [p]) for t, p in zip(whole, placements, strict=True)
+        )
+        assert_close([result.full_tensor() for result in stream(*shards)], list(stream(*whole)))
+
+
 def layers(batch=4, channels=4, multiplier=2):
     for transposed in (False, True):
         yield make_layer(

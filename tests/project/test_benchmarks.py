@@ -264,3 +264,14 @@ def test_gpu_check_times_tensor_core_layers_early(tmp_path):
         if step.command[1:3] == ["-m", "benchmarks"]:
             words = [word.replace(gpu_check.MINUTES, "1") for word in step.command[3:]]
             assert make_parser().parse_args(words).device == "cuda"
+
+
+def test_padding_times_modes_and_chunks_beside_their_copies(tmp_path, monkeypatch):
+    arguments = ["padding", *SMALL, "1x4x3x6x6 k3 p0", "--dtype", "float32"]
+    assert main([*arguments, "--json", f"{tmp_path}/a.json"])
+    rows = json.loads((tmp_path / "a.json").read_text())["rows"]
+    assert [row["pass"] for row in rows] == ["forward", "backward"] * 2 + ["chunk"] * 2
+    assert all(row["replicate"] > 0 and row["F.pad"] > 0 for row in rows[:4])
+    assert all(row["y and state"] > 0 and row["cat, pad, clone"] > 0 for row in rows[4:])
+    monkeypatch.setattr(F, "pad", lambda x, sides, *_: torch.constant_pad_nd(x, sides))
+    assert not main(arguments)

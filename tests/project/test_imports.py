@@ -13,6 +13,7 @@ PARTS = [
     "_layers",
     "_functional",
     "_modules",
+    "_causal",
     "_convert",
     "_flops",
     "_integrations",

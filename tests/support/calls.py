@@ -3,6 +3,7 @@
 import torch
 
 import dwconv3d
+from dwconv3d._operators.geometry import PADDING_MODES
 from tests.support.memory import poisoned_allocations
 from tests.support.operands import dense_strides, draw, integers, place_all
 from tests.support.oracle import Results, assert_close, assert_exact, assert_results, oracle
@@ -11,20 +12,20 @@ ALL = (True, True, True)
 
 
 def forward(case, operands, channels_last):
-    x, weight, bias, _ = operands
-    return torch.ops.dwconv3d.conv(x, weight, bias, *case.operator_geometry, channels_last)
+    x, weight, bias, _, state = operands
+    state = [state] if case.padding_mode else []
+    return torch.ops.dwconv3d.conv(x, weight, bias, *case.geometry(channels_last), *state)
 
 
 def backward(case, operands, channels_last, mask=ALL):
-    x, weight, _, dy = operands
+    x, weight, _, dy, _ = operands
     return torch.ops.dwconv3d.conv_backward(
         dy,
         x if mask[1] else None,
         weight,
         case.multiplier,
         list(case.shape[2:]),
-        *case.operator_geometry,
-        channels_last,
+        *case.geometry(channels_last),
         *mask,
     )
 
@@ -70,6 +71,8 @@ def check(
 def differentiable_forward(case, x, weight, bias):
     """The public function for a case."""
     options = {"stride": case.stride, "dilation": case.dilation}
+    if case.padding_mode:
+        options["padding_mode"] = PADDING_MODES[case.padding_mode[0]]
     if not case.transposed:
         return dwconv3d.depthwise_conv3d(x, weight, bias, padding=case.padding, **options)
     return dwconv3d.depthwise_conv_transpose3d(

@@ -10,6 +10,7 @@ class Operands(NamedTuple):
     weight: torch.Tensor
     bias: torch.Tensor | None
     dy: torch.Tensor
+    state: torch.Tensor | None = None
 
     def map(self, function):
         return Operands(*(None if tensor is None else function(tensor) for tensor in self))
@@ -38,6 +39,7 @@ def draw(case, dtype, values=integers, parameter_dtype=None, seed=0):
         values(case.weight_shape, generator).to(parameter_dtype),
         values((case.filters,), generator).to(parameter_dtype) if case.bias else None,
         values(case.output_shape, generator).to(dtype),
+        values(case.state_shape, generator).to(dtype) if case.has_state else None,
     )
 
 
@@ -80,10 +82,14 @@ def place(tensor, device, channels_last, placement="dense"):
 
 
 def place_all(operands, device, channels_last, placements=("dense",) * 4):
-    layouts = Operands(x=channels_last, weight=False, bias=False, dy=channels_last)
+    layouts = Operands(
+        x=channels_last, weight=False, bias=False, dy=channels_last, state=channels_last
+    )
     return Operands(
         *(
             place(tensor, device, layout, placement)
-            for tensor, layout, placement in zip(operands, layouts, placements, strict=True)
+            for tensor, layout, placement in zip(
+                operands, layouts, (*placements, placements[0]), strict=True
+            )
         )
     )

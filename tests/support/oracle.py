@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -16,8 +17,29 @@ class Results(NamedTuple):
     db: torch.Tensor | None
 
 
-def pytorch_forward(case, x, weight):
-    """Stock takes the padding that both ends share; the rest is a pad or a slice."""
+def with_padding(case, x, state):
+    """By each element's index, in NumPy's words for the modes."""
+    for axis, (sides, code) in enumerate(zip(case.padding, case.padding_mode, strict=True), 2):
+        if code == 0:
+            x = (
+                F.pad(x, (0, 0) * (4 - axis) + tuple(sides))
+                if axis > 2 or state is None
+                else torch.cat([state, x], 2)
+            )
+        else:
+            mode = ("edge", "reflect", "wrap")[code - 1]
+            x = x.index_select(
+                axis, torch.from_numpy(np.pad(np.arange(x.shape[axis]), sides, mode))
+            )
+    return x
+
+
+def pytorch_forward(case, x, weight, state=None):
+    """PyTorch takes the zeros that both ends share; the rest is a pad or a slice."""
+    if case.padding_mode:
+        return F.conv3d(
+            with_padding(case, x, state), weight, None, case.stride, 0, case.dilation, case.channels
+        )
     shared = [max(min(pair), 0) for pair in case.padding]
     rest = [(b - s, a - s) for (b, a), s in zip(case.padding, shared, strict=True)]
     options = {"stride": case.stride, "dilation": case.dilation, "groups": case.shape[1]}
@@ -32,14 +54,19 @@ def pytorch_forward(case, x, weight):
 
 
 def oracle(case, operands):
-    """Float32 parameters beside a 16-bit input count as rounded to the input's type."""
-    x, weight, bias, dy = operands.map(
+    """Float32 parameters beside a 16-bit input count as rounded to the input's type.
+
+    As in the operators, a state counts only for y.
+    """
+    x, weight, bias, dy, state = operands.map(
         lambda tensor: tensor.detach().to("cpu", operands.x.dtype).double().contiguous()
     )
     x, weight = x.requires_grad_(), weight.requires_grad_()
     with torch.enable_grad():
         y = pytorch_forward(case, x, weight)
     dx, dw = torch.autograd.grad(y, (x, weight), dy)
+    if state is not None:
+        y = pytorch_forward(case, x, weight, state)
     y = y.detach() if bias is None else y.detach() + bias.view(-1, 1, 1, 1)
     return Results(y, dx, dw, dy.sum((0, 2, 3, 4)))
 

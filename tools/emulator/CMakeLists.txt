@@ -1,7 +1,7 @@
 # The shipped CUDA kernels, planner and launch code, compiled for the host three times over.
-file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${CSRC}/cuda/families/*.cu ${CSRC}/cuda/finish/*.cu)
-file(GLOB_RECURSE planner CONFIGURE_DEPENDS ${CSRC}/cuda/*.cpp)
-list(APPEND planner ${CSRC}/core/description.cpp ${CSRC}/core/validate.cpp call.cpp)
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${CSRC}/cuda/*/*.cu)
+file(GLOB_RECURSE planner CONFIGURE_DEPENDS ${CSRC}/cuda/*.cpp ${CSRC}/core/*.cpp)
+list(APPEND planner call.cpp)
 set(machine fiber.cpp machine.cpp observer.cpp tensor_core.cpp)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 

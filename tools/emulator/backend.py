@@ -46,7 +46,7 @@ class _Emulated(TorchDispatchMode):
             return function(*args, **(kwargs or {}))
         # The operator's meta kernel checks the arguments and shapes the results.
         shapes = function(*map(_meta, args))
-        if function is torch.ops.dwconv3d.conv.default:
+        if function.overloadpacket is torch.ops.dwconv3d.conv:
             return self._forward(_poisoned(shapes), *args)
         return self._backward(list(map(_poisoned, shapes)), *args)
 
@@ -55,26 +55,34 @@ class _Emulated(TorchDispatchMode):
         self.kernels.update(library.run(fields, addresses, self.gpu))
 
     def _forward(
-        self, y: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any
+        self, y: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
     ) -> Tensor:
+        geometry, state = options[:6], options[6] if len(options) > 6 else None
         if x.shape[0] > 0:
             fields = library.raw_fields(
-                x.shape, weight.shape, geometry, x.dtype, weight.dtype, None
+                x.shape, weight.shape, geometry, x.dtype, weight.dtype, None, state is not None
             )
-            self._run(fields, _dense(x, geometry[-1]), _dense(weight), _dense(bias), y)
+            self._run(
+                fields,
+                _dense(x, geometry[4]),
+                _dense(weight),
+                _dense(bias),
+                y,
+                _dense(state, geometry[4]),
+            )
         return y
 
     def _backward(self, gradients: Sequence[Any], *arguments: Any) -> tuple[Any, ...]:
         (dx, dw, db), (dy, x, weight, multiplier, input_size, *rest) = gradients, arguments
-        geometry, mask = rest[:5], rest[5:]
+        geometry, mask = rest[:-3], rest[-3:]
         if dy.shape[0] == 0 or not any(mask):
             return dx, *(None if gradient is None else gradient.zero_() for gradient in (dw, db))
         shape = (dy.shape[0], dy.shape[1] // multiplier, *input_size)
         fields = library.raw_fields(shape, weight.shape, geometry, dy.dtype, weight.dtype, mask)
         dense_dw = _dense(dw)
-        x = _dense(x, geometry[-1]) if mask[1] else None
+        x = _dense(x, geometry[4]) if mask[1] else None
         weight = _dense(weight) if mask[0] else None
-        self._run(fields, _dense(dy, geometry[-1]), x, weight, dx, dense_dw, db)
+        self._run(fields, _dense(dy, geometry[4]), x, weight, dx, dense_dw, db)
         if dense_dw is not dw:
             dw.copy_(dense_dw)
         return dx, dw, db

@@ -52,10 +52,13 @@ cuda::PlanRequest read_request(const int64_t* fields) {
   Request call{take(5), take(5), take(3), take(6), take(3)};
   call.transposed = fields[0] != 0;
   call.layout = fields[1] != 0 ? Layout::kNDHWC : Layout::kNCDHW;
-  call.dtype = static_cast<DType>(fields[2]);
-  call.parameter_dtype = static_cast<DType>(fields[3]);
+  fields += 2;
+  call.padding_mode = take(3);
+  call.has_state = fields[0] != 0;
+  call.dtype = static_cast<DType>(fields[1]);
+  call.parameter_dtype = static_cast<DType>(fields[2]);
   cuda::PlanRequest request{make_problem(call), std::nullopt, settings().device};
-  if (const int64_t bits = fields[4]; bits >= 0) {
+  if (const int64_t bits = fields[3]; bits >= 0) {
     request.gradients = {(bits & 1) != 0, (bits & 2) != 0, (bits & 4) != 0};
   }
   request.tensor_cores = cuda::tensor_core_switch().value_or(!trust().is_refused());
@@ -78,7 +81,8 @@ void run_call(const cuda::PlanRequest& request, void* const* tensors, void* work
                    {tensors[0], tensors[1], tensors[2], tensors[3], tensors[4], tensors[5]},
                    context);
   } else {
-    cuda::forward(request.problem, {tensors[0], tensors[1], tensors[2], tensors[3]}, context);
+    cuda::forward(request.problem, {tensors[0], tensors[1], tensors[2], tensors[3], tensors[4]},
+                  context);
   }
 }
 

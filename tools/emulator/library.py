@@ -48,9 +48,9 @@ def call_fields(
     parameter_dtype: torch.dtype | None = None,
 ) -> Ints:
     """The fields of call.h. No mask means the forward pass."""
-    geometry = (*layer.operator_geometry, channels_last)
+    call = layer.shape, layer.weight_shape, layer.geometry(channels_last)
     return raw_fields(
-        layer.shape, layer.weight_shape, geometry, dtype, parameter_dtype or dtype, mask
+        *call, dtype, parameter_dtype or dtype, mask, layer.has_state and mask is None
     )
 
 
@@ -61,10 +61,19 @@ def raw_fields(
     dtype: torch.dtype,
     parameter_dtype: torch.dtype,
     mask: Sequence[bool] | None,
+    has_state: bool = False,
 ) -> Ints:
-    stride, padding, dilation, transposed, channels_last = geometry
+    stride, padding, dilation, transposed, channels_last, *padded = geometry
+    codes = padded[0] if padded else (0, 0, 0)
     bits = -1 if mask is None else mask[0] + 2 * mask[1] + 4 * mask[2]
-    flags = (transposed, channels_last, _DTYPES.index(dtype), _DTYPES.index(parameter_dtype), bits)
+    flags = (
+        transposed,
+        channels_last,
+        *codes,
+        has_state,
+        *map(_DTYPES.index, (dtype, parameter_dtype)),
+        bits,
+    )
     return [int(n) for n in (*input_shape, *weight_shape, *stride, *padding, *dilation, *flags)]
 
 

@@ -55,11 +55,15 @@ bool check_plans(cuda::PlanRequest request, int64_t skip) {
   Tensor w = integers(weights, p.parameter_dtype, skip);
   Tensor b = integers(p.filters(), p.parameter_dtype, skip);
 
+  const Axis& depth = p.axes[0];
+  Tensor state = integers(
+      depth.mode == PaddingMode::kState ? inputs / depth.input * depth.padding : 0, p.dtype, skip);
+
   const auto run = [&](int plan) {
     cuda::force_plan(plan);
     Tensor result(request.gradients ? inputs : outputs, p.dtype, 0);
     Tensor dw(weights, p.parameter_dtype, 0), db(p.filters(), p.parameter_dtype, 0);
-    std::vector<void*> tensors{x.data(), w.data(), b.data(), result.data()};
+    std::vector<void*> tensors{x.data(), w.data(), b.data(), result.data(), state.data()};
     if (const auto mask = request.gradients) {
       tensors = {dy.data(),
                  mask->weight ? x.data() : nullptr,

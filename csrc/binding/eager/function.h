@@ -27,6 +27,8 @@ struct Convolution {
   Options geometry;
   bool keeps_input = false;
   bool keeps_weight = false;
+
+  const c10::OperatorHandle& op() const { return conv(geometry.size() > 5); }
 };
 
 // What a node knows of its call, as one list of ints: compiled autograd can take no richer form.
@@ -35,18 +37,18 @@ struct Description {
                           const at::Tensor& weight, bool has_bias) {
     c10::List<int64_t> words;
     words.reserve(kWords);
-    for (const c10::IValue& option : geometry) {
-      if (option.isBool()) {
-        words.push_back(option.toBool());
-      } else {
-        for (const c10::IValue& word : option.toListRef()) words.push_back(word.toInt());
-      }
-    }
     for (const c10::IntArrayRef part : {input.sizes(), weight.sizes(), weight.strides()}) {
       for (const int64_t word : part) words.push_back(word);
     }
     words.push_back(static_cast<int64_t>(weight.scalar_type()));
     words.push_back(has_bias);
+    for (const c10::IValue& option : geometry) {
+      if (option.isBool()) {
+        words.push_back(option.toBool());
+      } else if (option.isList()) {
+        for (const c10::IValue& word : option.toListRef()) words.push_back(word.toInt());
+      }
+    }
     return words;
   }
 
@@ -55,7 +57,7 @@ struct Description {
   Description& operator=(const Description&) = delete;
 
  private:
-  static constexpr size_t kWords = 31;
+  static constexpr size_t kWords = 34;
   c10::IntArrayRef take(size_t count) {
     return c10::IntArrayRef(words_).slice(std::exchange(taken_, taken_ + count), count);
   }
@@ -63,11 +65,12 @@ struct Description {
   size_t taken_ = 0;
 
  public:
-  c10::IntArrayRef stride = take(3), padding = take(6), dilation = take(3);
-  bool transposed = take(1)[0] != 0, channels_last = take(1)[0] != 0;
   c10::IntArrayRef input_shape = take(5), weight_shape = take(5), weight_strides = take(5);
   c10::ScalarType weight_dtype = static_cast<c10::ScalarType>(take(1)[0]);
   bool has_bias = take(1)[0] != 0;
+  c10::IntArrayRef stride = take(3), padding = take(6), dilation = take(3);
+  bool transposed = take(1)[0] != 0, channels_last = take(1)[0] != 0;
+  c10::IntArrayRef padding_mode = take(words_.size() - taken_);  // empty for zeros
 };
 
 }  // namespace binding::eager
@@ -81,7 +84,7 @@ struct DepthwiseConv3dFunction : torch::autograd::Function<DepthwiseConv3dFuncti
                             const binding::eager::Convolution* how) {
     using namespace binding::eager;
     c10::Stack results =
-        launch(conv(), {input, weight, bias.value_or(at::Tensor())}, how->geometry);
+        launch(how->op(), {input, weight, bias.value_or(at::Tensor())}, how->geometry);
     context->set_materialize_grads(false);
     context->save_for_backward(
         {how->keeps_input ? input : at::Tensor(), how->keeps_weight ? weight : at::Tensor()});
@@ -102,19 +105,22 @@ struct DepthwiseConv3dFunction : torch::autograd::Function<DepthwiseConv3dFuncti
                   "dwconv3d: the input's requires_grad changed during the forward pass");
       weight = dy.new_empty_strided(d.weight_shape, d.weight_strides, d.weight_dtype);
     }
-    const Options options{d.weight_shape[0] * d.weight_shape[1] / d.input_shape[1],
-                          d.input_shape.slice(2),
-                          d.stride,
-                          d.padding,
-                          d.dilation,
-                          d.transposed,
-                          d.channels_last,
-                          context->needs_input_grad(0),
-                          context->needs_input_grad(1),
-                          d.has_bias && context->needs_input_grad(2)};
+    Options options{d.weight_shape[0] * d.weight_shape[1] / d.input_shape[1],
+                    d.input_shape.slice(2),
+                    d.stride,
+                    d.padding,
+                    d.dilation,
+                    d.transposed,
+                    d.channels_last,
+                    context->needs_input_grad(0),
+                    context->needs_input_grad(1),
+                    d.has_bias && context->needs_input_grad(2)};
+    const bool is_padded = !d.padding_mode.empty();
+    if (is_padded) options.emplace(options.end() - 3, d.padding_mode);
     const bool is_direct = !c10::GradMode::is_enabled() && nothing_intercepts() && is_plain(dy) &&
                            is_plain(input) && is_plain(weight);
-    c10::Stack results = (is_direct ? launch : call)(conv_backward(), {dy, input, weight}, options);
+    c10::Stack results =
+        (is_direct ? launch : call)(conv_backward(is_padded), {dy, input, weight}, options);
     return {tensor_of(results[0]), tensor_of(results[1]), tensor_of(results[2]), {}};
   }
 };

@@ -3,7 +3,6 @@
 
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/autocast_mode.h>
-#include <ATen/ops/pad.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
@@ -19,8 +18,6 @@ class Recipe {
   explicit Recipe(pybind11::handle fields)
       : batched_(fields.attr("batched").cast<bool>()),
         ndhwc_(fields.attr("ndhwc").cast<bool>()),
-        padding_mode_(fields.attr("padding_mode").cast<std::string>()),
-        pad_(fields.attr("pad").cast<std::vector<int64_t>>()),
         dtypes_(fields.attr("dtypes").cast<std::vector<at::ScalarType>>()),
         copies_weight_(fields.attr("copies_weight").cast<bool>()),
         is_recorded_(fields.attr("is_recorded").cast<bool>()),
@@ -31,7 +28,6 @@ class Recipe {
     auto& [input, weight, bias] = operands;
     if (!batched_) input = input.unsqueeze(0);
     if (ndhwc_) input = input.permute({0, 4, 1, 2, 3});
-    if (!pad_.empty()) input = at::pad(input, pad_, padding_mode_);
     for (size_t i = 0; i < dtypes_.size(); ++i) {
       if (operands[i].scalar_type() != dtypes_[i]) operands[i] = operands[i].to(dtypes_[i]);
     }
@@ -45,7 +41,7 @@ class Recipe {
   at::Tensor convolve(const at::Tensor& input, const at::Tensor& weight,
                       const at::Tensor& bias) const {
     if (!is_recorded_)
-      return tensor_of(launch(conv(), {input, weight, bias}, convolution_.geometry)[0]);
+      return tensor_of(launch(convolution_.op(), {input, weight, bias}, convolution_.geometry)[0]);
     RECORD_FUNCTION("DepthwiseConv3dFunction", std::vector<c10::IValue>({input, weight}),
                     at::sequence_number::peek());
     return DepthwiseConv3dFunction::apply(
@@ -54,8 +50,6 @@ class Recipe {
 
   bool batched_;
   bool ndhwc_;
-  std::string padding_mode_;
-  std::vector<int64_t> pad_;
   std::vector<at::ScalarType> dtypes_;
   bool copies_weight_;
   bool is_recorded_;
@@ -115,11 +109,10 @@ class Shortcut {
       if (!THPVariable_CheckExact(argument)) return false;
       operands[i] = THPVariable_Unpack(argument);
       if (!operands[i].defined() || !is_plain(operands[i])) return false;
-      facts.add(operands[i], operands[i].requires_grad());
+      facts.add(operands[i], operands[i].requires_grad(), operands[i].is_inference());
     }
     const at::DeviceType device = operands[0].device().type();
     facts.add(c10::GradMode::is_enabled(), c10::InferenceMode::is_enabled(),
-              at::globalContext().deterministicAlgorithms(),
               at::autocast::is_autocast_enabled(device),
               static_cast<int>(at::autocast::get_autocast_dtype(device)));
     const auto hooks = at::SavedTensorDefaultHooks::get_hooks();

@@ -5,6 +5,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <array>
 #include <string_view>
 #include <vector>
 
@@ -16,7 +17,9 @@ using Options = std::vector<c10::IValue>;
 inline Options options_of(pybind11::handle values) {
   Options options;
   for (const pybind11::handle value : values) {
-    if (PyBool_Check(value.ptr())) {
+    if (value.is_none()) {
+      options.emplace_back();
+    } else if (PyBool_Check(value.ptr())) {
       options.emplace_back(value.cast<bool>());
     } else if (PyLong_Check(value.ptr())) {
       options.emplace_back(value.cast<int64_t>());
@@ -27,15 +30,20 @@ inline Options options_of(pybind11::handle values) {
   return options;
 }
 
-inline const c10::OperatorHandle& conv() {
-  static const auto handle = c10::Dispatcher::singleton().findSchemaOrThrow("dwconv3d::conv", "");
-  return handle;
+// The default overload, then `padded`.
+inline std::array<c10::OperatorHandle, 2> overloads(const char* name) {
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  return {dispatcher.findSchemaOrThrow(name, ""), dispatcher.findSchemaOrThrow(name, "padded")};
 }
 
-inline const c10::OperatorHandle& conv_backward() {
-  static const auto handle =
-      c10::Dispatcher::singleton().findSchemaOrThrow("dwconv3d::conv_backward", "");
-  return handle;
+inline const c10::OperatorHandle& conv(bool padded = false) {
+  static const auto handles = overloads("dwconv3d::conv");
+  return handles[padded];
+}
+
+inline const c10::OperatorHandle& conv_backward(bool padded = false) {
+  static const auto handles = overloads("dwconv3d::conv_backward");
+  return handles[padded];
 }
 
 // An undefined tensor stands for None. Returns the results.

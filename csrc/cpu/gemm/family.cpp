@@ -45,6 +45,7 @@ class Products final : public FamilyPlan {
 std::unique_ptr<FamilyPlan> plan(const Request& request, double most_cycles,
                                  std::map<std::string, std::string>& /*refusals*/) {
   using enum Product;
+  if (!request.problem.pads_with_zeros()) return nullptr;
   const auto& mask = request.mask;
   auto products = std::make_unique<Products>();
   for (const auto& [wanted, product] : {std::pair{!mask, kOutput},

@@ -58,6 +58,7 @@ constexpr Kernels kKernels{
                        kChannelSweeps<S, BFloat16>},
     .movers = {kMover<S, float>, Mover{}, kMover<S, Half>, kMover<S, BFloat16>},
     .add_rows = add_rows<S>,
+    .copy_rows = copy_rows<S>,
     .gemms = {kGemm<S, float>, kGemm<S, double>, kGemm<S, Half>, kGemm<S, BFloat16>}};
 
 }  // namespace dwconv3d::cpu

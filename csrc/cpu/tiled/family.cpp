@@ -15,7 +15,11 @@ class TiledPlan final : public FamilyPlan {
 
   void run(const ForwardArgs& args, const Threads& threads) const override {
     execute(plan_,
-            {.source = args.input, .weight = args.weight, .bias = args.bias, .result = args.output},
+            {.source = args.input,
+             .weight = args.weight,
+             .bias = args.bias,
+             .result = args.output,
+             .state = args.state},
             threads);
   }
 

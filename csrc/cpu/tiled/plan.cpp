@@ -22,6 +22,13 @@ constexpr int64_t kCachedFilters = 40 * kFloatsPerKiB;
 constexpr int64_t kSharedVectors = 512;  // of tiny volumes and their filters, in one tile
 constexpr int64_t kSharedTaps = 4096;    // in its scratch, where those on padding count too
 
+constexpr int64_t kMaxFolded = 16;  // results at either end of an axis
+
+bool can_fold(const Relation& r) {
+  return r.folds && r.repeats_within_windows() && r.taps <= kMaxTerms &&
+         std::max(r.folded_before(), r.folded_after()) <= kMaxFolded;
+}
+
 // Axes without a kernel join the next one, which lengthens its rows.
 std::array<Relation, 3> relate_axes(const Problem& problem, bool forward) {
   std::array<Relation, 3> axes;
@@ -29,6 +36,7 @@ std::array<Relation, 3> relate_axes(const Problem& problem, bool forward) {
   for (const int a : {kW, kH, kD}) {
     axes[a] = {pass_axis<int64_t>(problem, a, forward).cropped(), tap_pitch};
     if (axes[a].results == 1) axes[a].stride = 1;
+    if (can_fold(axes[a])) axes[a].for_folded_taps([&](auto...) { ++axes[a].folded_taps; });
     tap_pitch *= problem.axes[a].kernel;
   }
   for (const int a : {kH, kD}) {
@@ -40,7 +48,8 @@ std::array<Relation, 3> relate_axes(const Problem& problem, bool forward) {
   auto& [d, h, w] = axes;
   const int64_t small_plane = problem.layout == Layout::kNDHWC ? 8 : w.is_identity() ? 512 : 64;
   const auto is_spare = [](const Relation& r) { return r.is_identity() && r.sources == 1; };
-  if (std::max(h.sources * w.sources, h.results * w.results) <= small_plane) {
+  if (std::max(h.sources * w.sources, h.results * w.results) <= small_plane &&
+      d.mode != PaddingMode::kState) {
     if (is_spare(w)) std::swap(h, w);
     if (is_spare(h)) {
       std::swap(d, h);
@@ -82,11 +91,7 @@ Walk choose_walk(const Tiling& axis, const Sweeps& sweeps) {
 }
 
 // The most cells by which the windows of an axis pass either end of the data.
-int64_t overhang(const Relation& r) {
-  const int64_t last =
-      floor_div((r.results - 1) * r.stride + r.span() - 1 - r.pad, r.input_dilation);
-  return std::max(floor_div(r.pad, r.input_dilation), last - (r.sources - 1));
-}
+int64_t overhang(const Relation& r) { return std::max(r.sources_before(), r.sources_after()); }
 
 // An unpacked sweep makes one pass over whole or masked vectors, and knows no padding but a run's
 // first and last vector.
@@ -97,8 +102,9 @@ bool can_skip_packing(const Plan& plan) {
   const bool whole = rows ? (w.results - 1) % plan.axes[kW].tile + 1 >= plan.lanes()
                           : plan.problem.channels % plan.lanes() == 0;
   return !plan.staged && plan.source.multiplier == 1 && plan.has_one_sweep() &&
-         (whole || plan.kernels->has_masks) && (!rows || (w.stride == 1 && overhang(w) <= 0)) &&
-         slide.lattices == 1 && overhang(slide) <= slide.stride;
+         (whole || plan.kernels->has_masks) &&
+         (!rows || (w.stride == 1 && overhang(w) == 0 && !w.folds)) && slide.lattices == 1 &&
+         overhang(slide) <= slide.stride;
 }
 
 // False if the plan is unpacked, and cannot be with strips along either axis.
@@ -239,6 +245,12 @@ int64_t group_members(const Plan& plan) {
   return evenly(channels / lanes);
 }
 
+// Single lanes are copied only within scratch.
+bool has_lanes_to_repeat(const Tiling& w) {
+  return !w.relation.maps_sources() || w.relation.repeats_within_windows() ||
+         (w.segments() == 1 && w.segment(0).window.inner.size() == w.relation.sources);
+}
+
 // All but the tasks, which only the chosen family needs.
 std::optional<Plan> plan_tile(Plan plan, Family family, bool packed, const Limits& limits) {
   const Problem& problem = plan.problem;
@@ -252,6 +264,7 @@ std::optional<Plan> plan_tile(Plan plan, Family family, bool packed, const Limit
   plan.staged = rows ? plan.axes[kW].relation.input_dilation * plan.result.strides.axes[kW] > 1
                      : problem.layout == Layout::kNCDHW || plan.result.multiplier > 1;
   if (!choose_tile(plan, limits.tile_extent) || !choose_slide(plan)) return std::nullopt;
+  if (rows && !has_lanes_to_repeat(plan.axes[kW])) return std::nullopt;
   plan.along_channels =
       !plan.packed && !rows && limits.along_channels.value_or(gains_from_channel_strips(plan));
   if (plan.along_channels) {
@@ -280,7 +293,12 @@ const char* broken_limit(const Problem& problem, const Pass& pass,
   const auto& [d, h, w] = axes;
   if (problem.dtype == DType::kFloat64) return "it has no float64 kernels";
   if (std::max(h.taps, w.taps) > kMaxTerms) return "a line has too many taps for one float32 sum";
-  const int64_t planes = d.taps * (pass ? problem.multiplier : 1);
+  if (std::ranges::any_of(axes, [](const Relation& r) { return r.folds && !can_fold(r); }) ||
+      (h.folded_taps + w.folded_taps > 0 &&
+       (h.taps + h.folded_taps) * (w.taps + w.folded_taps) > kMaxTerms)) {
+    return "it cannot fold this padding";
+  }
+  const int64_t planes = (d.taps + d.folded_taps) * (pass ? problem.multiplier : 1);
   if (std::max(planes * count_bands(h, w, kMaxTerms), d.input_dilation) > kMaxTerms) {
     return "a result has too many planes of taps for one float32 sum";
   }
@@ -315,7 +333,12 @@ std::optional<Plan> make_plan(const Problem& problem, const Pass& pass, const Ke
                   {.relation = w, .owns_sources = owns}}};
   common.source = address(common, true);
   common.result = address(common, false);
-  common.ring = std::min(ceil_div(d.span(), d.input_dilation), ceil_div(d.sources, d.lattices));
+  if (common.has_state())
+    common.state_strides =
+        dense_strides(problem.layout, problem.channels, {d.pad, h.sources, w.sources});
+  const int64_t planes =
+      d.sources + (d.maps_sources() ? d.sources_before() + d.sources_after() : 0);
+  common.ring = std::min(ceil_div(d.span(), d.input_dilation), ceil_div(planes, d.lattices));
   common.filter_pitch = (problem.taps() + 1) * kernels.lanes;
   common.planes_per_sweep = std::max<int64_t>(kSweepTaps / (h.most_taps() * w.most_taps()), 1);
   common.bands = count_bands(h, w, limits.sweep_taps);

@@ -66,6 +66,7 @@ struct Plan {
   int64_t members = 1;         // of a whole group, on the input's side
   Side source{};
   Side result{};
+  Strides state_strides{};
   int64_t ring = 1;          // source planes in scratch
   int64_t filter_pitch = 0;  // a vector for each tap, then one for the bias
   int64_t planes_per_sweep = 1;
@@ -88,7 +89,19 @@ struct Plan {
     return pass && (axes[kH].relation.has_gaps() || axes[kW].relation.has_gaps());
   }
   bool has_one_sweep() const {
-    return bands == 1 && axes[kD].relation.taps * source.multiplier <= planes_per_sweep;
+    const Relation& d = axes[kD].relation;
+    return bands == 1 && (d.taps + d.folded_taps) * source.multiplier <= planes_per_sweep;
+  }
+  bool has_state() const { return axes[kD].relation.mode == PaddingMode::kState; }
+  Side state() const {
+    Side side = source;
+    side.strides = state_strides;
+    return side;
+  }
+  // Where a vector lies along W, a folded tap has a vector of its own at the end of each row of
+  // sources: zeros, but for the lanes that it reaches. The last two vectors may overlap.
+  int64_t folded_vectors() const {
+    return family == Family::kRows ? 2 * axes[kW].relation.folded_taps : 0;
   }
   Products products() const;
   const Sweeps& sweeps() const {

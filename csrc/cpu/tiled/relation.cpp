@@ -7,7 +7,8 @@
 namespace dwconv3d::cpu::tiled {
 
 void split_into_lattices(Relation& relation) {
-  if (relation.is_unstrided() && relation.dilation <= relation.results) {
+  if (relation.mode == PaddingMode::kZeros && relation.is_unstrided() &&
+      relation.dilation <= relation.results) {
     relation.lattices = relation.dilation;
     relation.dilation = 1;
   }
@@ -42,18 +43,30 @@ Segment Tiling::segment(int64_t index) const {
   const int64_t origin = floor_div(cells.begin, alignment) * alignment;
   const int64_t count = round_up(cells.end - origin, alignment);
   const auto cell = [&](int64_t source) { return std::clamp<int64_t>(source - origin, 0, count); };
-  return {.window = {.results = results,
-                     .cells = count,
-                     .shift = shift - origin * r.input_dilation,
-                     .data = {cell(0), cell(sources)},
-                     .owned = {cell(owned.begin), cell(owned.end)}},
+  Window window{.results = results,
+                .cells = count,
+                .shift = shift - origin * r.input_dilation,
+                .data = {cell(0), cell(sources)},
+                .inner = {cell(0), cell(sources)},
+                .owned = {cell(owned.begin), cell(owned.end)}};
+  if (r.maps_sources())
+    window.data = {cell(-r.sources_before()), cell(sources + r.sources_after())};
+  const bool takes_folds =
+      r.folds && (start <= r.folded_before() || start + results >= r.results - r.folded_after());
+  if (takes_folds || window.data != window.inner) {
+    window.is_at_edge = true;
+    window.first_result = start;
+    window.first_source = origin;
+  }
+  return {.window = window,
           .first_result = lattice + start * r.lattices,
           .first_source = source_lattice + origin * r.lattices};
 }
 
 bool Tiling::is_gap(const Window& window, int64_t result) const {
   const int64_t span = relation.span();
-  return floor_mod(result + window.shift + span - 1, relation.input_dilation) >= span;
+  return !relation.folds &&
+         floor_mod(result + window.shift + span - 1, relation.input_dilation) >= span;
 }
 
 // No window is wider than both the first and the last of its lattice, and another lattice's can

@@ -17,7 +17,8 @@ constexpr int64_t kLineFloats = 16;
 // An odd number of cache lines, so that the same place in each plane falls in its own cache set.
 int64_t stagger(int64_t floats) { return (ceil_div(floats, kLineFloats) | 1) * kLineFloats; }
 
-bool lay_out(const Plan& plan, Side& side, int64_t rows, int64_t columns, int64_t stride) {
+bool lay_out(const Plan& plan, Side& side, int64_t rows, int64_t columns, int64_t stride,
+             int64_t more_vectors) {
   const int64_t members = plan.members * side.multiplier;
   side.phases = plan.family == Family::kRows ? stride : 1;
   // Checked by division first, since absurd strides and paddings would overflow the products.
@@ -25,7 +26,8 @@ bool lay_out(const Plan& plan, Side& side, int64_t rows, int64_t columns, int64_
     return false;
   if (plan.family == Family::kRows) {
     side.column_pitch = 1;
-    side.member_pitch = round_up(ceil_div(columns, side.phases), plan.lanes());
+    side.member_pitch =
+        round_up(ceil_div(columns, side.phases), plan.lanes()) + more_vectors * plan.lanes();
     side.phase_pitch = members * side.member_pitch;
     side.row_pitch = side.phases * side.phase_pitch;
     if (side.row_pitch % (8 * kLineFloats) == 0) side.row_pitch += kLineFloats;
@@ -42,8 +44,9 @@ bool lay_out(const Plan& plan, Side& side, int64_t rows, int64_t columns, int64_
 // False if scratch would pass its limit.
 bool lay_out(Plan& plan) {
   const Tiling &h = plan.axes[kH], &w = plan.axes[kW];
-  return lay_out(plan, plan.source, h.most_cells(), w.most_cells(), w.relation.stride) &&
-         lay_out(plan, plan.result, h.tile, w.tile, w.relation.input_dilation) &&
+  return lay_out(plan, plan.source, h.most_cells(), w.most_cells(), w.relation.stride,
+                 plan.folded_vectors()) &&
+         lay_out(plan, plan.result, h.tile, w.tile, w.relation.input_dilation, 0) &&
          plan.scratch_floats() <= kScratchLimit;
 }
 

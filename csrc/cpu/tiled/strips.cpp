@@ -47,6 +47,16 @@ int64_t first_meeting_tap(const Relation& r, int64_t base, const Interval& taps,
   return taps.end;
 }
 
+// The multiplier's filters all add to the same dx, as more planes would.
+void add_run(const Plan& plan, int axis, int64_t tap, Run run, std::vector<Run>& list) {
+  run.weight = plan.axes[axis].relation.weight_index(tap) * plan.lanes() * kFloatBytes;
+  for (int64_t copy = 0; copy < (axis == kD ? plan.source.multiplier : 1); ++copy) {
+    list.push_back(run);
+    run.window += plan.source.member_pitch * kFloatBytes;
+    run.weight += plan.filter_pitch * kFloatBytes;
+  }
+}
+
 }  // namespace
 
 void AxisPieces::update(const Plan& plan, int axis, const Window& window) {
@@ -54,6 +64,9 @@ void AxisPieces::update(const Plan& plan, int axis, const Window& window) {
   window_ = window;
   pieces_.clear();
   runs_.clear();
+  singles_.clear();
+  folded_lanes_.clear();
+  folded_vectors_ = 0;
   const Tiling& tiling = plan.axes[axis];
   const Walk walk = axis == plan.slide
                         ? plan.walk
@@ -83,7 +96,7 @@ void AxisPieces::update(const Plan& plan, int axis, const Window& window) {
 
 AxisPieces::Piece& AxisPieces::add(const Plan& plan, int axis, const Walk& walk, int64_t result,
                                    int64_t count) {
-  const size_t first_run = runs_.size();
+  const size_t first_run = runs_.size(), first_single = singles_.size();
   const Tiling& tiling = plan.axes[axis];
   const Relation& r = tiling.relation;
 
@@ -98,31 +111,85 @@ AxisPieces::Piece& AxisPieces::add(const Plan& plan, int axis, const Walk& walk,
                         ceil_div(window_.data.begin * r.input_dilation - reach - base, r.dilation)),
       std::min(r.taps,
                floor_div((window_.data.end - 1) * r.input_dilation - base, r.dilation) + 1)};
-  // The multiplier's filters all add to the same dx, as more planes would.
-  const int64_t copies = axis == kD ? plan.source.multiplier : 1;
 
   const int64_t period = r.input_dilation / std::gcd(r.dilation, r.input_dilation);
   const int64_t step = std::max(walk.tap_step, period);
   const int64_t begin = first_meeting_tap(r, base, taps, period);
   for (int64_t start = begin; start < std::min(taps.end, begin + step); start += period) {
-    const auto add_run = [&](int64_t first, int64_t size) {
+    const auto add_taps = [&](int64_t first, int64_t size) {
       const int64_t tap = start + first * step;
       const int64_t cell = (base + tap * r.dilation) / r.input_dilation,
                     last_cell = cell + (count + size - 2) * cell_step;
-      const int64_t window = window_position(plan, axis, cell);
-      const int64_t weight = r.weight_index(tap) * plan.lanes();
-      for (int64_t copy = 0; copy < copies; ++copy) {
-        runs_.push_back({window + copy * plan.source.member_pitch * kFloatBytes,
-                         (weight + copy * plan.filter_pitch) * kFloatBytes,
-                         static_cast<uint8_t>(size), cell < window_.data.begin,
-                         last_cell >= window_.data.end});
+      Run run{window_position(plan, axis, cell), 0, static_cast<uint8_t>(size),
+              cell < window_.inner.begin, last_cell >= window_.inner.end};
+      if (!plan.packed && r.maps_sources()) {
+        // The sweep takes such padding for zeros, and single taps bring what it repeats. Lines,
+        // planes and strips along the channels need only another window.
+        const auto behind = [&](int64_t i) {
+          return window_position(plan, axis, tiling.cell_behind(window_, i));
+        };
+        const bool maps_first = behind(cell) != run.window;
+        if (cell == last_cell) {
+          if (maps_first) run = {behind(cell), 0, 1};
+        } else {
+          if (maps_first) add_run(plan, axis, tap, {behind(cell), 0, 1}, singles_);
+          if (run.pads_last) {
+            const Run last{.window = behind(last_cell),
+                           .weight = 0,
+                           .taps = 1,
+                           .result = static_cast<uint8_t>(count - 1)};
+            add_run(plan, axis, tap + (size - 1) * step, last, singles_);
+          }
+        }
       }
+      add_run(plan, axis, tap, run, runs_);
     };
-    split_evenly(ceil_div(taps.end - start, step), walk.longest_run, add_run);
+    split_evenly(ceil_div(taps.end - start, step), walk.longest_run, add_taps);
   }
+  if (r.folds && window_.is_at_edge) add_folded_taps(plan, axis, walk, result, count);
   if (runs_.size() > first_run) runs_.back().ends_list = true;
+  if (singles_.size() > first_single) singles_.back().ends_list = true;
   const std::array offsets{result_position(plan, axis, result), result_offset(plan, axis, result)};
-  return pieces_.emplace_back(Piece{offsets, 0, count, first_run, runs_.size()});
+  return pieces_.emplace_back(
+      Piece{offsets, 0, count, first_run, runs_.size(), first_single, singles_.size()});
+}
+
+void AxisPieces::add_folded_taps(const Plan& plan, int axis, const Walk& walk, int64_t result,
+                                 int64_t count) {
+  const Tiling& tiling = plan.axes[axis];
+  const int64_t period = walk.phases * tiling.lanes, first = window_.first_result + result;
+  // Taps share a folded vector as long as they need different lanes of it.
+  struct Vector {
+    int64_t index, tap, position;
+    uint32_t lanes;
+  };
+  std::vector<Vector> vectors;
+  std::vector<Run>& list = count == 1 ? runs_ : singles_;
+  tiling.relation.for_folded_taps([&](int64_t target, int64_t tap, int64_t source) {
+    const int64_t offset = target - first, index = offset / period,
+                  lane = offset % period / walk.phases;
+    if (offset < 0 || index >= count || offset % walk.phases != 0 ||
+        result + offset >= window_.results)
+      return;
+    const int64_t cell = source - window_.first_source;
+    Run run{.window = window_position(plan, axis, cell),
+            .weight = 0,
+            .taps = 1,
+            .result = static_cast<uint8_t>(index)};
+    if (tiling.lanes == 1) return add_run(plan, axis, tap, run, list);
+
+    auto vector = std::ranges::find_if(vectors, [&](const Vector& each) {
+      return each.index == index && each.tap == tap && (each.lanes >> lane & 1) == 0;
+    });
+    if (vector == vectors.end()) {
+      const int64_t position = plan.source.member_pitch - ++folded_vectors_ * tiling.lanes;
+      vector = vectors.insert(vector, {index, tap, position, 0});
+      run.window = position * kFloatBytes;
+      add_run(plan, axis, tap, run, list);
+    }
+    vector->lanes |= 1U << lane;
+    folded_lanes_.push_back({cell, vector->position + lane});
+  });
 }
 
 void PlaneStrips::find_patterns(const Plan& plan) {
@@ -193,7 +260,9 @@ void PlaneStrips::assign(const Plan& plan, int64_t channels, const Window& h, co
 
   groups_.clear();
   strips_.clear();
+  singles_.clear();
   strips_.reserve(members_.size() * of_a_member());  // so that the groups' spans stay valid
+  if (h.is_at_edge || w.is_at_edge) singles_.reserve(strips_.capacity());
   plan.along_channels ? group_by_channels(plan) : group_by_length(plan);
 }
 
@@ -249,6 +318,11 @@ void PlaneStrips::add(const Plan& plan, std::span<const AxisPieces::Piece> piece
                            .offsets = {member.offsets[0] + piece.offsets[0] + across.offsets[0],
                                        member.offsets[1] + piece.offsets[1] + across.offsets[1]},
                            .edge = member.edge + piece.edge + across.edge});
+        if (piece.first_single == piece.last_single) continue;
+        Strip& singles = singles_.emplace_back(strips_.back());
+        singles.runs = along_.singles_of(piece);
+        singles.cross_taps = &line.pattern->selected;
+        strips_.back().singles = &singles;
       }
     }
   }

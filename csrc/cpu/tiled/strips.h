@@ -1,10 +1,10 @@
 // Which results a sweep takes together, and which taps reach them. Strides, dilation and padding
-// end here; taps that would only meet padding are left out.
+// end here; taps that would only meet zeros are left out.
 #pragma once
 
 #include <vector>
 
-#include "cpu/tiled/plan.h"
+#include "cpu/tiled/transfers.h"
 
 namespace dwconv3d::cpu::tiled {
 
@@ -17,6 +17,7 @@ class AxisPieces {
     int32_t edge;
     int64_t count;
     size_t first_run, last_run;
+    size_t first_single, last_single;
   };
 
   // Does nothing if `window` is the one of the last call.
@@ -26,13 +27,19 @@ class AxisPieces {
   std::span<const Run> runs_of(const Piece& piece) const {
     return {runs_.data() + piece.first_run, runs_.data() + piece.last_run};
   }
+  const Run* singles_of(const Piece& piece) const { return &singles_[piece.first_single]; }
+  // What fills the plan's `folded_vectors()`.
+  std::span<const Repeat> folded_lanes() const { return folded_lanes_; }
 
  private:
   Piece& add(const Plan& plan, int axis, const Walk& walk, int64_t result, int64_t count);
+  void add_folded_taps(const Plan& plan, int axis, const Walk& walk, int64_t result, int64_t count);
 
   Window window_{.results = -1};
   std::vector<Piece> pieces_;
-  std::vector<Run> runs_;
+  std::vector<Run> runs_, singles_;
+  std::vector<Repeat> folded_lanes_;
+  int64_t folded_vectors_ = 0;
 };
 
 // All strips of one plane of a tile, by their length.
@@ -49,6 +56,9 @@ class PlaneStrips {
   };
   std::span<const Group> groups() const { return groups_; }
   int64_t size() const { return std::ssize(strips_); }
+  std::span<const Repeat> folded_lanes() const {
+    return along_.folded_lanes().empty() ? across_.folded_lanes() : along_.folded_lanes();
+  }
   int64_t of_a_member() const { return std::ssize(along_.pieces()) * std::ssize(across_.pieces()); }
 
  private:
@@ -74,6 +84,7 @@ class PlaneStrips {
   std::vector<Line> lines_;
   std::vector<CrossTap> cross_taps_;
   std::vector<Strip> members_, strips_;
+  std::vector<Strip> singles_;
   std::vector<Group> groups_;
 };
 

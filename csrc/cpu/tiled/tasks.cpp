@@ -36,6 +36,11 @@ Tile TileFinder::find(int64_t group, int64_t index) {
     tile.source_origin += segment.first_source * source.strides.axes[a];
     tile.result_origin += segment.first_result * result.strides.axes[a];
   }
+  if (plan_.has_state()) {
+    const Strides& state = plan_.state_strides;
+    tile.state_origin = tile.source_origin + channel * (state.channel - source.strides.channel) +
+                        index * state.sample + plan_.axes[kD].relation.pad * source.plane_stride;
+  }
   tile.source_origin += index * source.strides.sample;
   tile.result_origin += index * result.strides.sample;
   return tile;

@@ -21,6 +21,7 @@ struct Tile {
   std::array<Window, 3> windows{};
   int64_t source_origin = 0;  // the element of cell 0 on all axes, which may be padding
   int64_t result_origin = 0;
+  int64_t state_origin = 0;
 };
 
 // Remembers the last segment of each axis, since finding one takes a dozen divisions.

@@ -7,18 +7,20 @@
 namespace dwconv3d::cpu::tiled {
 namespace {
 
-// The indices `first + i * step`, for i below `count`.
+// The indices `first + i * step`, for i below `count`. In the tensor they are `shift` further on.
 struct Progression {
-  int64_t first, count, step;
+  int64_t first, count, step, shift = 0;
 };
 
-// The indices in `range` that lie within `width` after `start`, modulo `period`.
+// The indices in `range` that lie within `width` after `start`, modulo `period`; and `others`.
 struct Selection {
   Interval range;
   int64_t start = 0, width = 1, period = 1;
+  std::vector<Progression> others{};
 
   template <typename F>
   void for_each(const F& f) const {
+    for (const Progression& other : others) f(other);
     if (range.size() <= 0) return;
     if (width >= period) return f(Progression{range.begin, range.size(), 1});
     for (int64_t i = 0; i < width; ++i) {
@@ -28,13 +30,30 @@ struct Selection {
   }
 };
 
-Selection sources_read(const Tiling& tiling, const Window& window) {
-  if (tiling.owns_sources) return {window.data};
-  return {window.data, window.shift, tiling.relation.span(), tiling.relation.stride};
+// Padding that is not read from the tensor joins `repeats`, where cell i lies at position(i).
+template <typename Position>
+Selection sources_read(const Tiling& tiling, const Window& window, Position position,
+                       std::vector<Repeat>& repeats) {
+  const Relation& r = tiling.relation;
+  repeats.clear();
+  if (!tiling.owns_sources && !r.maps_sources())
+    return {window.inner, window.shift, r.span(), r.stride};
+  Selection read{window.inner};
+  for (int64_t cell = window.data.begin; window.is_at_edge && cell < window.data.end; ++cell) {
+    const int64_t behind = tiling.cell_behind(window, cell);
+    if (behind == cell) continue;
+    if (window.inner.contains(behind)) {
+      repeats.push_back({position(behind), position(cell)});
+    } else {
+      read.others.push_back({cell, 1, 1, behind - cell});
+    }
+  }
+  return read;
 }
 
 Selection results_with_taps(const Tiling& tiling, const Window& window) {
   const Relation& r = tiling.relation;
+  if (r.folds) return {{0, window.results}};
   return {{0, window.results}, 1 - window.shift - r.span(), r.span(), r.input_dilation};
 }
 
@@ -44,9 +63,10 @@ Transfer box_transfer(const Plan& plan, const Side& side, int64_t channels, cons
   const Loop rows{h.count, h.step * row_stride, h.step * side.row_pitch};
   const Loop copies{side.multiplier, side.strides.channel, side.member_pitch};
   const bool channels_last = plan.problem.layout == Layout::kNDHWC;
-  Transfer t{.offset = h.first * row_stride + w.first * side.strides.axes[kW],
-             .position = h.first * side.row_pitch + side.column(w.first),
-             .inner = rows};
+  Transfer t{
+      .offset = (h.first + h.shift) * row_stride + (w.first + w.shift) * side.strides.axes[kW],
+      .position = h.first * side.row_pitch + side.column(w.first),
+      .inner = rows};
 
   if (plan.family == Family::kRows) {
     // In NDHWC the channels are further phases of a row.
@@ -113,11 +133,12 @@ void assign_spans(std::vector<Span>& spans, const Plan& plan, int64_t channels, 
 }
 
 void assign_transfers(std::vector<Transfer>& transfers, const Plan& plan, const Side& side,
-                      int64_t channels, const Selection& h, const Selection& w,
+                      int64_t channels, const Selection& h, Selection w,
                       const int32_t* positions = nullptr) {
   transfers.clear();
+  if (!selects_columns(plan)) w.width = w.period;
   h.for_each([&](const Progression& rows) {
-    (selects_columns(plan) ? w : Selection{w.range}).for_each([&](const Progression& columns) {
+    w.for_each([&](const Progression& columns) {
       transfers.push_back(box_transfer(plan, side, channels, rows, columns, positions));
     });
   });
@@ -129,15 +150,22 @@ void PlaneTransfers::assign(const Plan& plan, int64_t channels, const Window& h,
   const Tiling &along_h = plan.axes[kH], &along_w = plan.axes[kW];
   source_positions.clear();
   if (plan.family == Family::kLanes && plan.problem.layout == Layout::kNCDHW) {
-    for (int64_t row = 0; row < h.data.size(); ++row) {
-      for (int64_t column = 0; column < w.data.size(); ++column) {
+    for (int64_t row = 0; row < h.inner.size(); ++row) {
+      for (int64_t column = 0; column < w.inner.size(); ++column) {
         source_positions.push_back(
             static_cast<int32_t>(row * plan.source.row_pitch + column * plan.lanes()));
       }
     }
   }
-  assign_transfers(sources, plan, plan.source, channels, sources_read(along_h, h),
-                   sources_read(along_w, w), source_positions.data());
+  const Side& side = plan.source;
+  const Selection rows =
+      sources_read(along_h, h, [&](int64_t cell) { return cell * side.row_pitch; }, repeated_rows);
+  const Selection columns =
+      sources_read(along_w, w, [&](int64_t cell) { return side.column(cell); }, repeated_columns);
+  const int32_t* const positions = source_positions.empty() ? nullptr : source_positions.data();
+  assign_transfers(sources, plan, side, channels, rows, columns, positions);
+  if (plan.has_state())
+    assign_transfers(state, plan, plan.state(), channels, rows, columns, positions);
   if (plan.has_weight_gradient()) {
     assign_transfers(inputs, plan, plan.result, channels, results_with_taps(along_h, h),
                      results_with_taps(along_w, w));
@@ -163,11 +191,12 @@ void clear_padding(const Plan& plan, const Window& h, const Window& w, float* pl
   const auto floats = [&](int64_t cell) {
     return round_up(ceil_div(cell, side.phases) * side.column_pitch, plan.lanes());
   };
-  const int64_t begin = floats(w.data.begin), end = floats(w.data.end), length = floats(w.cells);
+  const int64_t begin = floats(w.inner.begin), end = floats(w.inner.end);
+  const int64_t length = plan.folded_vectors() > 0 ? side.member_pitch : floats(w.cells);
   for (int64_t member = 0; member < side.phases * plan.members * side.multiplier; ++member) {
     for (int64_t cell = 0; cell < h.cells; ++cell) {
       float* const row = plane + member * side.member_pitch + cell * side.row_pitch;
-      const bool has_data = h.data.contains(cell);
+      const bool has_data = h.inner.contains(cell);
       std::fill(row, row + (has_data ? begin : length), 0.0F);
       if (has_data) std::fill(row + end, row + length, 0.0F);
     }

@@ -13,9 +13,18 @@ struct Span {
   int64_t length;
 };
 
+// A copy within a row of scratch, or from one row to another; in floats.
+struct Repeat {
+  int64_t from;
+  int64_t to;
+};
+
 // The copies for one depth plane of a tile. Offsets count from cell 0 or result 0 of its windows.
 struct PlaneTransfers {
   std::vector<Transfer> sources;
+  std::vector<Transfer> state;  // the same from there
+  // The padding that repeats cells of the same window. `sources` brings the rest.
+  std::vector<Repeat> repeated_columns, repeated_rows;
   std::vector<Transfer> inputs;  // x, for the weight gradient
   std::vector<Transfer> results;
   std::vector<Span> plane;                // all of dx
@@ -25,7 +34,7 @@ struct PlaneTransfers {
   void assign(const Plan& plan, int64_t channels, const Window& h, const Window& w);
 };
 
-// Sets the padding of one source plane to zero.
+// Sets all of a source plane to zero that packing does not fill.
 void clear_padding(const Plan& plan, const Window& h, const Window& w, float* plane);
 
 // Copies `count` values a filter, for a group of `channels`, to or from the vectors of each filter

@@ -28,6 +28,7 @@ Worker::Worker(const Plan& plan, const Tensors& tensors, float* scratch)
       mover_(plan.kernels->mover_for(plan.problem.dtype)),
       sweeps_(plan.sweeps()),
       steps_(slide_steps(plan)),
+      state_(plan.state()),
       element_bytes_(element_bytes(plan.problem.dtype)),
       finder_(plan),
       ring_(scratch),
@@ -81,6 +82,7 @@ void Worker::enter(const Tile& tile, int64_t channels) {
   transfers_.assign(plan_, channels, h, w);
   if (plan_.prefetches) {
     source_lines_.assign(transfers_.sources, element_bytes_);
+    state_lines_.assign(transfers_.state, element_bytes_);
     input_lines_.assign(transfers_.inputs, element_bytes_);
     result_lines_.assign(transfers_.results, element_bytes_);
   }
@@ -127,8 +129,10 @@ void Worker::look_ahead(const Tile& tile, int64_t result) {
   const int64_t packed = result > 0 ? reach(r, window, result - 1) : window.data.begin;
   for (int64_t cell = std::max(packed, end - plan_.ring); cell < end; ++cell) {
     if (!is_needed(r, window, cell)) continue;
-    const int64_t origin = tile.source_origin + cell * plan_.source.plane_stride;
-    lookahead_.add(source_lines_, tensors_.source, origin * element_bytes_);
+    const bool in_state = is_in_state(tile, cell);
+    lookahead_.add(in_state ? state_lines_ : source_lines_,
+                   in_state ? tensors_.state : tensors_.source,
+                   source_origin(tile, cell) * element_bytes_);
   }
   const int64_t origin = tile.result_origin + result * plan_.result.plane_stride;
   lookahead_.add(input_lines_, tensors_.input, origin * element_bytes_);
@@ -144,12 +148,55 @@ void Worker::pack(const std::vector<Transfer>& transfers, const Side& side, cons
   }
 }
 
+bool Worker::is_in_state(const Tile& tile, int64_t cell) const {
+  return plan_.has_state() && cell < tile.windows[kD].inner.begin;
+}
+
+// Of the plane that a cell along D holds, in the source or in the state.
+int64_t Worker::source_origin(const Tile& tile, int64_t cell) const {
+  return (is_in_state(tile, cell) ? tile.state_origin : tile.source_origin) +
+         plan_.axes[kD].cell_behind(tile.windows[kD], cell) * plan_.source.plane_stride;
+}
+
 void Worker::pack_source(int64_t cell) {
-  const Side& side = plan_.source;
-  float* const plane = ring_ + cell % plan_.ring * side.plane_pitch;
-  pack(transfers_.sources, side, tensors_.source, tile_.source_origin + cell * side.plane_stride,
-       plane);
+  float* const plane = ring_ + cell % plan_.ring * plan_.source.plane_pitch;
+  if (is_in_state(tile_, cell)) {
+    pack(transfers_.state, state_, tensors_.state, source_origin(tile_, cell), plane);
+  } else {
+    pack(transfers_.sources, plan_.source, tensors_.source, source_origin(tile_, cell), plane);
+  }
   if (tile_.windows[kD].owned.contains(cell)) add_to_bias_gradient(plane);
+  if (tile_.windows[kH].is_at_edge || tile_.windows[kW].is_at_edge) repeat_cells(plane);
+}
+
+void Worker::repeat_cells(float* plane) const {
+  const Side& side = plan_.source;
+  const Interval& rows = tile_.windows[kH].data;
+  const auto copy = plan_.kernels->copy_rows;
+  const int64_t members = members_ * side.multiplier;
+  for (int64_t member = 0; member < members; ++member) {
+    float* const first = plane + member * side.member_pitch + rows.begin * side.row_pitch;
+    for (const auto repeats : {std::span(transfers_.repeated_columns), strips_.folded_lanes()}) {
+      for (const auto& [from, to] : repeats)
+        copy(first + from, first + to, rows.size(), side.row_pitch, side.column_pitch);
+    }
+  }
+  // A row of the rows family holds all its members.
+  const int64_t copies = plan_.family == Family::kRows ? 1 : members;
+  for (const auto& [from, to] : transfers_.repeated_rows)
+    copy(plane + from, plane + to, copies, side.member_pitch, side.row_pitch);
+}
+
+// An unpacked sweep counts all its planes from the source, those of the state too.
+std::span<const Run> Worker::with_state(std::span<const Run> planes) {
+  const auto address = [&](const void* tensor, int64_t origin) {
+    return reinterpret_cast<intptr_t>(tensor) + origin * element_bytes_;
+  };
+  const int64_t distance =
+      address(tensors_.state, tile_.state_origin) - address(tensors_.source, tile_.source_origin);
+  planes_.assign(planes.begin(), planes.end());
+  for (Run& plane : planes_) plane.window += plane.pads_first ? distance : 0;
+  return planes_;
 }
 
 void Worker::add_to_bias_gradient(const float* plane) {
@@ -199,6 +246,7 @@ Port<Byte> Worker::port(Byte* tensor, int64_t origin, float* scratch) const {
 }
 
 void Worker::sweep(std::span<const Run> planes, int64_t origin) {
+  if (!plan_.packed && plan_.has_state()) planes = with_state(planes);
   // A plane without taps still gets its bias or its zeros.
   const int64_t sweeps =
       std::max<int64_t>(ceil_div(std::ssize(planes), plan_.planes_per_sweep) * plan_.bands, 1);

@@ -20,6 +20,7 @@ struct Tensors {
   void* result = nullptr;  // y, or dx
   void* grad_weight = nullptr;
   void* grad_bias = nullptr;
+  const void* state = nullptr;
 };
 
 class Worker {
@@ -35,10 +36,14 @@ class Worker {
   void march(const Tile& next);
   void look_ahead(const Tile& tile, int64_t result);
   void pack_source(int64_t cell);
+  void repeat_cells(float* plane) const;
+  std::span<const Run> with_state(std::span<const Run> planes);
   void add_to_bias_gradient(const float* plane);
   void clear(const std::vector<Span>& spans, int64_t origin) const;
   void compute_plane(std::span<const Run> planes, int64_t origin);
   void sweep(std::span<const Run> planes, int64_t origin);
+  bool is_in_state(const Tile& tile, int64_t cell) const;
+  int64_t source_origin(const Tile& tile, int64_t cell) const;
   template <typename Byte>
   Port<Byte> port(Byte* tensor, int64_t origin, float* scratch) const;
   void pack(const std::vector<Transfer>& transfers, const Side& side, const void* tensor,
@@ -49,6 +54,7 @@ class Worker {
   const Mover& mover_;
   const Sweeps& sweeps_;
   const SlideSteps steps_;
+  const Side state_;
   const int64_t element_bytes_;
   TileFinder finder_;
 
@@ -68,7 +74,8 @@ class Worker {
   AxisPieces depth_;
   PlaneStrips strips_;
   PlaneTransfers transfers_;
-  Footprint source_lines_, input_lines_, result_lines_;
+  std::vector<Run> planes_;
+  Footprint source_lines_, state_lines_, input_lines_, result_lines_;
 };
 
 }  // namespace dwconv3d::cpu::tiled

@@ -49,7 +49,24 @@ struct Correlation {
   DType dtype;
   bool channels_last;
   bool float_parameters;  // weight and bias are float32 beside a 16-bit dtype
+
+  constexpr bool has_state() const { return axes[0].mode == PaddingMode::kState; }
+  constexpr bool maps_sources() const {
+    return axes[0].maps_sources() || axes[1].maps_sources() || axes[2].maps_sources();
+  }
+  constexpr bool folds() const { return axes[0].folds || axes[1].folds || axes[2].folds; }
+  // Only the strides that step over the depth differ from the source's.
+  constexpr View state() const {
+    View view = source;
+    view.sample = source.sample / axes[0].sources * axes[0].pad;
+    if (!channels_last) view.channel = source.channel / axes[0].sources * axes[0].pad;
+    return view;
+  }
 };
+
+// What an instance can do at the ends of an axis, beside reading zeros: read the sources that the
+// padding stands for, the state's included; or fold the results outside into those within.
+enum class Boundary : uint8_t { kZeros, kMapped, kFolded };
 
 enum class Outputs : uint8_t { kResult, kSums, kBoth };
 
@@ -64,6 +81,7 @@ struct Buffers {
   void* result = nullptr;
   void* weight_sums = nullptr;
   void* bias_sums = nullptr;
+  const void* state = nullptr;  // the source's planes before its first
 };
 
 // How a block adds up its workers' sums. In its scratch, rank r of filter f has the row

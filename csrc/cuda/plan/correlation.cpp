@@ -47,6 +47,11 @@ Correlation without_idle_taps(Correlation map) {
   return map;
 }
 
+bool needs(const Correlation& map, Boundary boundary) {
+  return map.maps_sources() == (boundary == Boundary::kMapped) &&
+         map.folds() == (boundary == Boundary::kFolded);
+}
+
 int tap_count(const Correlation& map) {
   return map.axes[0].taps * map.axes[1].taps * map.axes[2].taps;
 }

@@ -10,8 +10,11 @@ namespace dwconv3d::cuda {
 Correlation forward_map(const Problem& problem);
 Correlation backward_map(const Problem& problem);
 
-// Without the outer taps that only ever meet padding.
+// Without the outer taps that only ever meet zeros.
 Correlation without_idle_taps(Correlation map);
+
+// Whether the map needs instances of this kind.
+bool needs(const Correlation& map, Boundary boundary);
 
 int tap_count(const Correlation& map);
 

@@ -29,7 +29,7 @@ LaunchDescription describe(const Launch& launch) {
 }  // namespace
 
 PlanDescription describe(const Plan& plan) {
-  PlanDescription out{.workspace_bytes = plan.workspace_bytes};
+  PlanDescription out{.workspace_bytes = plan.workspace_bytes, .pads = plan.copy.has_value()};
   for (const Launch& launch : plan.launches) {
     out.launches.push_back(describe(launch));
     if (launch.family != &kGeneral) continue;

@@ -24,7 +24,7 @@ Task cropped(Task task) {
 }
 
 double Task::bytes() const {
-  auto source = static_cast<double>(map.source.sample);
+  auto source = static_cast<double>(map.source.sample + (map.has_state() ? map.state().sample : 0));
   for (const AxisMap& axis : map.axes) source *= std::min(1.0, 1.0 * axis.taps / axis.stride);
   const int others = result + (weight_sums || (bias_sums && from_input));
   const bool reads_source = result || weight_sums || !from_input;

@@ -72,6 +72,7 @@ struct Family {
   void (*describe)(const Launch& launch, LaunchDescription& out);
   void (*run)(const Launch& launch, const Call& call);
   bool is_on_tensor_cores = false;
+  bool has_padding_modes = false;  // or it is asked only about zeros
 };
 
 inline bool Launch::on_tensor_cores() const { return family->is_on_tensor_cores; }

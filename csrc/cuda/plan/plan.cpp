@@ -60,6 +60,11 @@ int max_slots(const Problem& problem, const GradientMask& mask) {
       std::clamp<int64_t>(budget / (slot * sum_bytes(problem)) + (problem.taps() > 125), 1, 4096));
 }
 
+PlanRequest padded(PlanRequest request) {
+  request.problem = on_padded_copy(request.problem);
+  return request;
+}
+
 class Planner {
  public:
   Planner(const PlanRequest& request, bool thorough)
@@ -69,6 +74,7 @@ class Planner {
         mask_(request.gradients.value_or(GradientMask{true, false, false})),
         max_slots_(max_slots(request.problem, mask_)) {}
 
+  // There may be none, if the padding is not zeros.
   std::vector<Option> options() const {
     const bool forward = !request_.gradients;
     std::vector<Option> results{{}}, sums{{}}, options;
@@ -84,6 +90,7 @@ class Planner {
       sums = {{bias_launch()}};
     }
     if (mask_.input) results = options_for(task(forward, true, false));
+    if (results.empty()) return options;
 
     // Each half's alternatives go with the other half's best. Tensor cores also go together.
     for (const Option& option : results) options.push_back(joined(option, sums.front()));
@@ -144,6 +151,7 @@ class Planner {
 
   // The pointwise kernel adds up its source, and the general one its partner.
   Launch bias_launch() const {
+    if (!request_.problem.pads_with_zeros()) return Planner(padded(request_), false).bias_launch();
     std::vector<Launch> found;
     kPointwise.plan(task(false, false, false, true), search_, found);
     return found.empty() ? plain_general_launch(task(true, false, false, true), request_.device)
@@ -153,10 +161,12 @@ class Planner {
   std::vector<Launch> launches_for(const Task& task, bool is_settled,
                                    const std::vector<Option>& fused) const {
     std::vector<Launch> found;
-    kPointwise.plan(task, search_, found);
+    const bool has_zeros = request_.problem.pads_with_zeros();
+    if (has_zeros) kPointwise.plan(task, search_, found);
     // The others make db only together with dw.
     if (found.empty() && (task.weight_sums || !task.bias_sums)) {
       for (const Family* family : kTunedFamilies) {
+        if (!has_zeros && !family->has_padding_modes) continue;
         Search search = search_;
         search.has_fused = std::ranges::any_of(
             fused, [&](const Option& each) { return each[0].family == family; });
@@ -167,7 +177,8 @@ class Planner {
     // The general kernel sums over the coarse side, which no tap misses for its stride.
     const bool coarse_partner = task.from_input != request_.problem.transposed;
     for (const Launch& launch : found) is_settled |= beats_general(launch, request_.device);
-    if (!is_settled && (task.result || coarse_partner)) kGeneral.plan(task, search_, found);
+    if (has_zeros && !is_settled && (task.result || coarse_partner))
+      kGeneral.plan(task, search_, found);
     return found;
   }
 
@@ -225,16 +236,34 @@ Plan finish_plan(const Problem& problem, Option launches) {
   return plan;
 }
 
+// Of the copies of x and dx, each of which is read and written once, at a third of the bandwidth.
+double copy_cycles(const PlanRequest& request) {
+  const int copies = request.gradients ? request.gradients->input + request.gradients->weight : 1;
+  const auto elements = static_cast<double>(padded_copy(request.problem).elements());
+  return copies * (kLeastCycles + 6 * elements * element_bytes(request.problem.dtype) /
+                                      request.device.bytes_per_cycle);
+}
+
 }  // namespace
 
 Plan choose_plan(const PlanRequest& request) {
-  return finish_plan(request.problem, Planner(request, false).options().front());
+  std::vector<Option> options = Planner(request, false).options();
+  const bool may_copy = !request.problem.pads_with_zeros();
+  if (!may_copy || (!options.empty() && cycles_of(options.front()) < copy_cycles(request)))
+    return finish_plan(request.problem, std::move(options.at(0)));
+  Plan plan = choose_plan(padded(request));
+  plan.copy = padded_copy(request.problem);
+  if (options.empty() ||
+      cycles_of(plan.launches) + copy_cycles(request) < cycles_of(options.front()))
+    return plan;
+  return finish_plan(request.problem, std::move(options.front()));
 }
 
 std::vector<Plan> make_plans(const PlanRequest& request) {
   std::vector<Plan> plans{choose_plan(request)};
   const Planner planner(request, true);
-  const Plan general = finish_plan(request.problem, planner.general_option());
+  Plan general = finish_plan(request.problem, Planner(padded(request), true).general_option());
+  if (!request.problem.pads_with_zeros()) general.copy = padded_copy(request.problem);
   const std::string first = describe(plans.front()).text(), last = describe(general).text();
   for (Option& option : planner.options()) {
     Plan plan = finish_plan(request.problem, std::move(option));

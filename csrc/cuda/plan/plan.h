@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/description.h"
-#include "core/problem.h"
+#include "core/padding.h"
 #include "cuda/finish/params.h"
 #include "cuda/plan/launch.h"
 
@@ -24,6 +24,8 @@ struct PlanRequest {
 // The workspace holds the slots of weight sums, then those of bias sums.
 struct Plan {
   std::vector<Launch> launches;
+  // If set, the launches work on such a copy of x and of dx, in memory of its own.
+  std::optional<PaddedCopy> copy;
   FinishParams finish{};
   Grid finish_grid{};  // no blocks without sums
   int64_t bias_sums_offset = 0;

@@ -48,9 +48,10 @@ struct Run {
   int64_t weight;  // of the first tap
   uint8_t taps;
   // Whether the first and the last vector are padding, which an unpacked window does not hold.
-  bool pads_first;
-  bool pads_last;
+  bool pads_first = false;
+  bool pads_last = false;
   bool ends_list = false;
+  uint8_t result = 0;  // of the strip, that a single tap reaches
 };
 
 // A tap along the two axes across a strip.
@@ -75,6 +76,8 @@ struct Strip {
   // If positive, so many of the last lanes lie outside the tensor. If negative, so many of the
   // first are also in the vector before, which is how a row ends where there are no masks.
   int32_t edge;
+  // At an edge whose padding is not zeros: the same strip, with runs of one tap for one result.
+  const Strip* singles = nullptr;
 };
 
 // Where a sweep finds a strip's inputs or leaves its results. That is the tensor itself if a vector

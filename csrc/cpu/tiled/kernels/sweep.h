@@ -35,8 +35,25 @@ class Sweeper {
     }
   }
 
- private:
   using Floats = typename S::Floats;
+
+  // Adds single taps to a strip's sums. Out of line, so that the other strips pay nothing.
+  [[gnu::noinline]] static void add_singles(const Sweep& s, const Strip& strip, Floats* sums) {
+    static_assert(R == 1);
+    for (const Run* run = strip.runs; strip.cross_taps->begin != strip.cross_taps->end; ++run) {
+      Floats input[1] = {}, sum[1] = {sums[run->result]};
+      if constexpr (kGradients) {
+        Port<const char> port = s.inputs;
+        port.data += run->result * port.pitch;
+        load_inputs(port, strip, input);
+      }
+      add_run<1>(s, strip, *run, input, sum);
+      sums[run->result] = sum[0];
+      if (run->ends_list) break;
+    }
+  }
+
+ private:
   static constexpr bool kPacked = std::is_same_v<Source, Packed>;
   using Element = std::conditional_t<kPacked, float, Source>;
   static constexpr bool kResults = kProducts != Products::kGradients;
@@ -56,6 +73,15 @@ class Sweeper {
       do {
         add_run<1>(s, strip, *run, inputs, sums);
       } while (!run++->ends_list);
+    }
+    if (strip.singles != nullptr) [[unlikely]] {
+      // A copy, because sums whose address is taken would leave their registers for good.
+      Floats copy[R];
+      DWCONV3D_UNROLL
+      for (int i = 0; i < R; ++i) copy[i] = sums[i];
+      Sweeper<S, kProducts, Source, 1>::add_singles(s, *strip.singles, copy);
+      DWCONV3D_UNROLL
+      for (int i = 0; i < R; ++i) sums[i] = copy[i];
     }
     if constexpr (!kPacked) {
       move_strip<S, Source>(s.results, strip, sums);

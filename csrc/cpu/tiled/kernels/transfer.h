@@ -272,4 +272,16 @@ void unpack(const Transfer& transfer, void* tensor, const float* scratch) {
   Copier<S, T, const float>::run(transfer, static_cast<T*>(tensor), nullptr, scratch);
 }
 
+template <typename S>
+void copy_rows(const float* from, float* to, int64_t rows, int64_t pitch, int64_t length) {
+  const int64_t end = rows * pitch;
+  if (length == 1) {
+    for (int64_t row = 0; row != end; row += pitch) to[row] = from[row];
+    return;
+  }
+  for (int64_t i = 0; i < length; i += S::kLanes) {
+    for (int64_t row = 0; row != end; row += pitch) store<S>(to + row + i, load<S>(from + row + i));
+  }
+}
+
 }  // namespace dwconv3d::cpu

@@ -28,6 +28,7 @@ struct TileAxis {
   int64_t global_stride;
   bool in_span;          // the axis lies within a span of neighbouring bytes
   SmallDivider threads;  // or else this many threads copy along it
+  bool wraps;            // and fill its cells outside the tensor from the other end
 };
 
 // How workers lie along the rows or columns of a tile.
@@ -68,6 +69,24 @@ struct Tile {
   int shared_step;
 };
 
+// The source's tile in the state, where channels and samples lie further apart by these gaps.
+struct StateTile {
+  int64_t channel_gap;
+  int64_t sample_gap;
+  int planes_apart;
+  int64_t tensor_bytes;
+};
+
+// Along H or W; see spec.h. The worker whose first result would be `last` moves back by `shift`,
+// and owns the results from `seam` on.
+struct PlaneFold {
+  int before;  // which fold the first worker has, or -1
+  int after;
+  int last;
+  int shift;
+  int seam;
+};
+
 // Along H or W. A dilation is split either among a block's workers or into the phases of items.
 struct PlaneSplit {
   SmallDivider workers;
@@ -101,7 +120,7 @@ struct BiasSum {
 // slot, slot + slots, ... An item is one tile of the plane, over a part of the depth, in some
 // samples.
 struct MarchParams {
-  Correlation map;
+  Correlation map;  // along D, a padding other than zeros counts as part of the tensor
   Tile source;
   Tile result;  // and the partner
 
@@ -134,6 +153,12 @@ struct MarchParams {
   int partner_offset;  // of the partner's stage within an input stage
   int weights;
   int ticks;
+
+  // Only for instances with another boundary than zeros.
+  PaddedAxis planes;  // of the source, or if they are folded of the result
+  StateTile state;
+  PlaneFold folds[2];
+  int carry;  // in shared memory, where a worker's results wait for the plane that they repeat
 };
 
 // In two halves, which compile side by side. `instance` counts into specs::kList.

@@ -24,6 +24,26 @@ constexpr Access vector_access(int first, int end, int vector) {
   return {first - floor_mod(first, count), count};
 }
 
+// Folding along H or W, for three taps and a padding of one. The result before the tensor meets
+// only the first source, at tap 2, and the one after only the last, at tap 0. So the result that
+// either repeats (the nearest, or the next) finds that source added to its own cell at that tap.
+// The worker at the end of an axis moves back until the last result has a fixed place in its tile.
+constexpr int kFolds = 4;
+
+constexpr int last_result(const StencilAxis& axis) { return axis.tile - axis.input_dilation; }
+
+// Which of the first `folds` can reach a tap of result i, or -1.
+constexpr int fold_at(const StencilAxis& axis, int i, int tap, int folds) {
+  const int from_end = last_result(axis) - i;
+  if (folds == 0 || axis.taps != 3 || tap == 1) return -1;
+  if (tap == 2) return i <= 1 ? i : -1;
+  return folds == kFolds && (from_end == 0 || from_end == 1) ? 2 + from_end : -1;
+}
+
+constexpr int folded_cell(const StencilAxis& axis, int tap) {
+  return (tap == 2 ? 0 : last_result(axis) / axis.input_dilation) - axis.first();
+}
+
 struct Spec {
   Outputs outputs;
   int depth_taps;  // the most at a time
@@ -36,7 +56,12 @@ struct Spec {
   bool vectors = false;
   bool half_only = false;  // in float32, another instance does as well
   bool is_tight = false;   // only on sm_90 does it fit its cap with batches of the usual size
+  Boundary boundary = Boundary::kZeros;
+  bool folds_after = true;  // an even size under a stride of 2 needs none, and they add products
 
+  constexpr bool maps() const { return boundary == Boundary::kMapped; }
+  constexpr bool folds() const { return boundary == Boundary::kFolded; }
+  constexpr int plane_folds() const { return !folds() ? 0 : folds_after ? kFolds : kFolds / 2; }
   constexpr bool has_result() const { return outputs != Outputs::kSums; }
   constexpr bool has_sums() const { return outputs != Outputs::kResult; }
   // Whether it can make dx with a multiplier.
@@ -54,7 +79,7 @@ struct Spec {
   // again for each batch of rows.
   constexpr int batch_rows(bool on_sm90 = true) const {
     if (streams_weights && !has_sums()) return h.window();
-    const int cells = is_tight && !on_sm90 ? 21 : 45;
+    const int cells = folds() ? 24 : is_tight && !on_sm90 ? 21 : 45;
     return ceil_div(h.window(), ceil_div(h.window() * w.window(), cells));
   }
   // Ticks by which copies may run ahead. A long tick covers the latency of memory by itself.

@@ -9,6 +9,7 @@ namespace dwconv3d::cuda {
 namespace specs {
 
 using enum Outputs;
+using enum Boundary;
 
 // Depth stride, dilation, padding, sizes and layout are run-time values throughout. A tick has at
 // most 2,000 FMAs, which keeps its code under 37 KB for the instruction caches.
@@ -183,6 +184,40 @@ constexpr Spec kList[] = {
      .registers = 96},
     {.outputs = kResult, .depth_taps = 3, .h = upsampled(3, 8, 8), .w = upsampled(3, 8, 8),
      .registers = 128},
+    // a state or a padding mode: y, and the gradients of a circular layer
+    {.outputs = kResult, .depth_taps = 3, .h = unit(3, 7), .w = unit(3, 2), .registers = 168,
+     .boundary = kMapped},
+    {.outputs = kResult, .depth_taps = 3, .h = unit(3, 4), .w = unit(3, 2), .registers = 128,
+     .boundary = kMapped},
+    {.outputs = kBoth, .depth_taps = 3, .h = unit(3, 7), .w = unit(3, 2), .registers = 255,
+     .boundary = kMapped},
+    {.outputs = kResult, .depth_taps = 3, .h = strided(3, 2, 7), .w = strided(3, 2, 1),
+     .registers = 168, .boundary = kMapped},
+    {.outputs = kResult, .depth_taps = 5, .h = unit(3, 4), .w = unit(3, 2), .registers = 168,
+     .boundary = kMapped},
+    {.outputs = kResult, .depth_taps = 5, .h = strided(3, 2, 6), .w = strided(3, 2, 1),
+     .registers = 168, .boundary = kMapped},
+    {.outputs = kResult, .depth_taps = 5, .h = unit(5, 4), .w = unit(5, 2), .registers = 168,
+     .streams_weights = true, .boundary = kMapped},
+    {.outputs = kResult, .depth_taps = 7, .h = unit(7, 2), .w = unit(7, 2), .registers = 168,
+     .streams_weights = true, .boundary = kMapped},
+    {.outputs = kResult, .depth_taps = 5, .h = unit(1, 8), .w = unit(1, 2), .registers = 168,
+     .boundary = kMapped},
+    // the gradients under replicate and reflect
+    {.outputs = kBoth, .depth_taps = 3, .h = unit(3, 7), .w = unit(3, 2), .registers = 255,
+     .boundary = kFolded},
+    {.outputs = kBoth, .depth_taps = 3, .h = unit(3, 4), .w = unit(3, 2), .registers = 255,
+     .boundary = kFolded},
+    {.outputs = kBoth, .depth_taps = 3, .h = unit(3, 7), .w = unit(3, 2), .registers = 255,
+     .vectors = true, .boundary = kFolded},
+    {.outputs = kResult, .depth_taps = 3, .h = unit(3, 4), .w = unit(3, 2), .registers = 168,
+     .boundary = kFolded},
+    {.outputs = kBoth, .depth_taps = 3, .h = upsampled(3, 2, 4), .w = upsampled(3, 2, 4),
+     .registers = 255, .boundary = kFolded},
+    {.outputs = kBoth, .depth_taps = 3, .h = upsampled(3, 2, 4), .w = upsampled(3, 2, 4),
+     .registers = 255, .boundary = kFolded, .folds_after = false},
+    {.outputs = kBoth, .depth_taps = 5, .h = unit(1, 4), .w = unit(1, 2), .registers = 255,
+     .boundary = kFolded},
 };
 // clang-format on
 
@@ -201,6 +236,12 @@ constexpr bool is_within_limits(const Spec& spec) {
   };
   const auto is_vector = [](int cells) { return cells == 1 || cells == 2 || cells == 4; };
   const bool vectors_fit = is_vector(spec.w.own()) && is_vector(spec.w.tile) && !spec.w.has_gaps();
+  const auto can_fold = [](const StencilAxis& axis) {
+    return axis.stride == 1 && (axis.taps == 1 || (axis.taps == 3 && last_result(axis) >= 1));
+  };
+  const bool is_dense = !(spec.vectors && spec.maps()) && !spec.h.has_gaps() && !spec.w.has_gaps();
+  if (spec.boundary != Boundary::kZeros && !is_dense) return false;
+  if (spec.folds() && !(can_fold(spec.h) && can_fold(spec.w))) return false;
   return spec.depth_taps >= 1 && spec.depth_taps <= kMaxDepthTaps && is_whole(spec.h) &&
          is_whole(spec.w) && (!spec.w.has_gaps() || spec.w.tile == 1) &&
          (!spec.vectors || vectors_fit) && spec.depth_taps * spec.plane_taps() <= kMaxChain &&

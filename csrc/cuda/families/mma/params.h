@@ -18,6 +18,13 @@ struct MmaAxis {
   int stride;  // in the tensor
 };
 
+// Index i outside an axis stands for element `slope * i + before`, or `+ after`.
+struct MmaPadding {
+  int slope;
+  int before;
+  int after;
+};
+
 // A box of one plane in shared memory, as [group][sample][row][column][channel of the group].
 struct MmaTile {
   MmaAxis axes[3];
@@ -82,6 +89,12 @@ struct MmaParams {
   int stage_bytes;
   int results;
   int bands;
+
+  // Only for instances with another boundary than zeros.
+  MmaPadding padding[3];
+  int edge_cell;    // of a row's first piece, that the column before it repeats; or -1
+  int channel_gap;  // by which channels lie further apart in the state than in the source
+  int64_t sample_gap;
 };
 
 template <typename T>

@@ -25,7 +25,9 @@ struct MmaSpec {
   int registers;               // a cap for the compiler, so that the planner knows the occupancy
   bool streams_bands = false;  // from shared memory, as they would not fit in registers
   int most_steps = 8;          // of a thread's copies; fewer take fewer registers
+  Boundary boundary = Boundary::kZeros;
 
+  constexpr bool maps() const { return boundary == Boundary::kMapped; }
   constexpr bool has_result() const { return outputs != Outputs::kSums; }
   constexpr bool has_sums() const { return outputs != Outputs::kResult; }
   // From sm_100 on, the compiler takes a few more for sums.

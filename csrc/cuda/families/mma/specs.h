@@ -89,6 +89,13 @@ constexpr MmaSpec kMmaSpecs[] = {
      .chunks = 5, .registers = 168, .streams_bands = true},
     {.outputs = kSums, .d = unit(1, 1), .h = strided(8, 4, 1), .w = strided(8, 4, 2), .chunks = 5,
      .registers = 255},
+    // y, with a state or a padding mode
+    {.outputs = kResult, .d = unit(3, 1), .h = unit(3, 1), .w = unit(3, 2), .chunks = 2,
+     .registers = 128, .boundary = Boundary::kMapped},
+    {.outputs = kResult, .d = unit(3, 1), .h = unit(3, 1), .w = unit(3, 4), .chunks = 2,
+     .registers = 144, .boundary = Boundary::kMapped},
+    {.outputs = kResult, .d = unit(3, 1), .h = strided(3, 2, 1), .w = strided(3, 2, 2),
+     .chunks = 3, .registers = 144, .boundary = Boundary::kMapped},
 };
 // clang-format on
 constexpr int kMmaSpecCount = sizeof(kMmaSpecs) / sizeof(MmaSpec);
@@ -97,7 +104,9 @@ constexpr int kMmaSpecCount = sizeof(kMmaSpecs) / sizeof(MmaSpec);
 static_assert(std::ranges::all_of(kMmaSpecs, [](const MmaSpec& spec) {
   return spec.d.tile == spec.d.input_dilation && spec.h.tile == spec.h.input_dilation &&
          spec.strips() % 2 == 0 && spec.strips() % spec.w.input_dilation == 0 &&
-         !spec.d.has_gaps() && !spec.h.has_gaps();
+         !spec.d.has_gaps() && !spec.h.has_gaps() &&
+         (spec.boundary == Boundary::kZeros ||
+          (spec.maps() && !spec.has_sums() && !spec.copies_cells() && spec.h.input_dilation == 1));
 }));
 
 }  // namespace dwconv3d::cuda

@@ -83,12 +83,17 @@ struct Place {
     row_phase = p.h.worker_phases.split(row_group);
   }
 
-  // Of its first cell within a pipeline stage.
-  DWCONV3D_INLINE int offset(const Tile& tile) const {
+  // Of its channel's part of a tile, within a pipeline stage.
+  DWCONV3D_INLINE int channel_offset(const Tile& tile) const {
     return tile.offset + sample * tile.sample_stride +
-           tile.share.quotient(filter) * tile.channel.stride +
-           row_group * tile.worker_rows.group_stride + row_phase * tile.row.stride +
-           column_group * tile.worker_columns.group_stride + column_phase * tile.column.stride;
+           tile.share.quotient(filter) * tile.channel.stride;
+  }
+
+  // Of its first cell.
+  DWCONV3D_INLINE int offset(const Tile& tile) const {
+    return channel_offset(tile) + row_group * tile.worker_rows.group_stride +
+           row_phase * tile.row.stride + column_group * tile.worker_columns.group_stride +
+           column_phase * tile.column.stride;
   }
 };
 

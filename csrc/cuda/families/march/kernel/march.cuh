@@ -47,6 +47,7 @@ DWCONV3D_INLINE void march_item(const MarchParams& p, const Buffers& buffers, co
   constexpr int kLookahead = kSpec.lookahead();
   constexpr int kSourceSteps = kSpec.source_steps(kBytesOf<T>),
                 kResultSteps = kSpec.result_steps(kBytesOf<T>);
+  constexpr bool kMayHaveState = kSpec.maps() && !kSums;
   using Worker = Stencil<kIndex, T>;
 
   // Set-up. A launch for sums alone may use an instance that makes results too.
@@ -60,14 +61,17 @@ DWCONV3D_INLINE void march_item(const MarchParams& p, const Buffers& buffers, co
   }
   const Item item(p, index);
   const Corner source_corner(p.source, job, item), result_corner(p.result, job, item);
-  build_ticks<kSpec.depth_taps, kResult, kSums>(
+  build_ticks<kSpec.depth_taps, kResult, kSums, kSpec.boundary>(
       p, job, item,
       {corner_address(buffers.source, p.source, source_corner),
        corner_address(buffers.partner, p.result, result_corner),
-       corner_address(buffers.result, p.result, result_corner)},
+       corner_address(buffers.result, p.result, result_corner),
+       corner_address(buffers.state, p.source, source_corner) +
+           source_corner.channel * static_cast<uint32_t>(p.state.channel_gap)},
       buffers.result != nullptr);
   zero_stages<kLookahead>(p);
-  const Route source_route(p, p.source, source_corner, kBytesOf<T>);
+  const Route source_route(p, p.source, source_corner, kBytesOf<T>, kSpec.maps());
+  const Route state_route = source_route.in_state(p.state);
   const Route result_route(p, p.result, result_corner, kBytesOf<T>);
   if constexpr (kResult) Worker::share_weights(p, weights);
   barrier();
@@ -84,8 +88,14 @@ DWCONV3D_INLINE void march_item(const MarchParams& p, const Buffers& buffers, co
     const auto in_steps = [&](auto source_steps, auto result_steps) {
       constexpr int kSource = decltype(source_steps)::value;
       [[maybe_unused]] constexpr int kOthers = decltype(result_steps)::value;
-      fetch_tile<T, kSource>(p.source, source_route, buffers.source, source);
-      if constexpr (kSums) fetch_tile<T, kOthers>(p.result, result_route, buffers.partner, partner);
+      const bool in_state = kMayHaveState && (in.flags & kFromState) != 0;
+      Route route = source_route;
+      if (in_state) route.global = state_route.global;
+      fetch_tile<T, kSource>(p.source, route, in_state ? buffers.state : buffers.source,
+                             in_state ? p.state.tensor_bytes : p.source.tensor_bytes, source);
+      if constexpr (kSums)
+        fetch_tile<T, kOthers>(p.result, result_route, buffers.partner, p.result.tensor_bytes,
+                               partner);
       commit_copies();
       if constexpr (Drains::value) {
         drain_tile<T, kOthers>(p.result, result_route, buffers.result, result);

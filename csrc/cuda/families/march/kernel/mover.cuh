@@ -15,8 +15,11 @@ struct Route {
   int begin;       // the same in a pipeline stage
   int room;        // from there to the end of its span or its rows
   int member;      // of its team
+  int channel;
+  int sample;
 
-  DWCONV3D_INLINE Route(const MarchParams& p, const Tile& tile, const Corner& corner, int bytes) {
+  DWCONV3D_INLINE Route(const MarchParams& p, const Tile& tile, const Corner& corner, int bytes,
+                        bool may_wrap = false) {
     int rest = thread_index();
     member = tile.team.split(rest);
     const int lead = member * tile.chunk_bytes;
@@ -39,6 +42,8 @@ struct Route {
         const int in_run = axis.run.split(run);
         begin += run * axis.run_stride + in_run * axis.stride;
         element += run * axis.period + in_run;
+        if (may_wrap && axis.wraps)
+          element = element_behind(element, axis.size, PaddingMode::kCircular);
         if (stepped) {
           const int skipped = tile.step_rows.ceil_quotient(-element);
           steps *= smaller(axis.threads.quotient(axis.cells - 1 - cell) + 1,
@@ -51,16 +56,24 @@ struct Route {
         }
       }
       global += element * axis.global_stride;
+      return element;
     };
     place(tile.column, corner.column, false);
     place(tile.row, corner.row, tile.steps_rows);
-    place(tile.channel, corner.channel, false);
+    channel = place(tile.channel, corner.channel, false);
+    sample = rest;
     begin += rest * tile.sample_stride;
     global += rest * tile.global_sample_stride;
 
     if (rest >= p.samples || (tile.steps_rows && lead >= span)) steps = 0;
     room = tile.steps_rows ? steps * tile.shared_step : span - lead;
     if (steps <= 0) room = kNoRoom;
+  }
+
+  DWCONV3D_INLINE Route in_state(const StateTile& state) const {
+    Route route = *this;
+    route.global += channel * state.channel_gap + sample * state.sample_gap;
+    return route;
   }
 
   // Whatever part of a chunk or a span is added to it.
@@ -165,19 +178,19 @@ DWCONV3D_INLINE void drain_chunks(const Tile& tile, const Chunks<char>& chunks) 
 
 // For a tensor whose first or last chunk is not wholly its own: those two go by elements.
 template <int kElementBytes>
-DWCONV3D_INLINE void fetch_within(const Tile& tile, const char* tensor,
+DWCONV3D_INLINE void fetch_within(const Tile& tile, const char* tensor, int64_t tensor_bytes,
                                   const Chunks<const char>& chunks) {
   int to = chunks.shared;
 #pragma unroll 1
   for (int64_t at = chunks.global - tensor; to < chunks.shared + chunks.room;
        at += tile.global_step, to += tile.shared_step) {
-    if (at >= 0 && at <= tile.tensor_bytes - kWidestChunk) {
+    if (at >= 0 && at <= tensor_bytes - kWidestChunk) {
       copy_async<kWidestChunk>(to, tensor + at, true);
       continue;
     }
 #pragma unroll 1
     for (int i = 0; i < kWidestChunk; i += kElementBytes) {
-      if (at + i < 0 || at + i >= tile.tensor_bytes) continue;
+      if (at + i < 0 || at + i >= tensor_bytes) continue;
       shared_store(to + i, global_load<kElementBytes>(tensor + at + i));
     }
   }
@@ -194,7 +207,7 @@ struct Transfer {
 // Unrolled, it has no branch, so that the copies of a tick overlap each other's latencies.
 template <typename T, int kSteps>
 DWCONV3D_INLINE void fetch_tile(const Tile& tile, const Route& route, const void* tensor,
-                                const Transfer& transfer) {
+                                int64_t tensor_bytes, const Transfer& transfer) {
   if (kSteps == kLoop && !transfer.wanted) return;
   const char* const base = static_cast<const char*>(tensor);
   const int begin = transfer.stage + route.begin, lead = begin & tile.shift_mask;
@@ -213,7 +226,7 @@ DWCONV3D_INLINE void fetch_tile(const Tile& tile, const Route& route, const void
   } else if (kBytesOf<T> == 2 && tile.chunk_bytes == 2) {
     fetch_chunks<2>(tile, chunks);
   } else {
-    fetch_within<kBytesOf<T>>(tile, base, chunks);
+    fetch_within<kBytesOf<T>>(tile, base, tensor_bytes, chunks);
   }
 }
 

@@ -1,7 +1,7 @@
 // Where a worker finds its cells of a tile in shared memory.
 //
 // Tiles hold no padding. A row outside the tensor is read from the stage's zeros, and a column
-// outside it is masked as it is converted.
+// outside it is masked as it is converted. Other padding is read from the cells that it repeats.
 #pragma once
 
 #include "cuda/families/march/kernel/item.cuh"
@@ -11,9 +11,10 @@ namespace dwconv3d::cuda {
 
 // kRows x kColumns cells. With vectors, columns kHalo to kHalo + kVector are the worker's own, and
 // lie inside the tensor unless all its rows are marked as outside.
-template <typename T, int kRows, int kColumns, int kVector, int kHalo>
+template <typename T, int kRows, int kColumns, int kVector, int kHalo, bool kMapped = false>
 struct Patch {
   int rows[kRows];
+  int columns[kColumns];  // only if kMapped; otherwise they lie evenly
   uint32_t keep[kColumns];
 
   template <typename Inside>
@@ -30,7 +31,9 @@ struct Patch {
     constexpr Access kAccess = vector_access(kFirst - kHalo, kColumns - kHalo, kVector);
     constexpr int kStart = kAccess.start + kHalo, kEnd = smaller(kStart + kAccess.count, kColumns);
     Bits<kAccess.count * kBytesOf<T>> bits;
-    if constexpr (kVector == 1) {
+    if constexpr (kMapped) {
+      bits = shared_load<kBytesOf<T>>(rows[i] + opaque(columns[kFirst] + stage));
+    } else if constexpr (kVector == 1) {
       bits = shared_load_at<kBytesOf<T>>(rows[i], stage + kFirst * tile.worker_columns.cell_stride);
     } else {
       bits = shared_load_at<kAccess.count * kBytesOf<T>, kStart * kBytesOf<T>>(rows[i], stage);

@@ -15,10 +15,13 @@ namespace dwconv3d::cuda {
 constexpr int kActiveTaps = (1 << kMaxDepthTaps) - 1;
 constexpr int kHasPartner = 1 << kMaxDepthTaps;
 constexpr int kHasResult = 2 << kMaxDepthTaps;
-constexpr int kWholeResult = 4 << kMaxDepthTaps;  // and no siblings to add it up with
+constexpr int kWholeResult = 4 << kMaxDepthTaps;  // and nothing to add it up with
 constexpr int kEnd = 8 << kMaxDepthTaps;
+constexpr int kFromState = 16 << kMaxDepthTaps;
+// A plane of results adds those that it repeats, and is kept for a later one that repeats it.
+constexpr int kAddsCarry = 32 << kMaxDepthTaps, kKeepsCarry = 64 << kMaxDepthTaps;
 constexpr int kSourceShift = 16, kPartnerShift = 20, kResultShift = 24;
-static_assert(kEnd < 1 << kSourceShift && kWidestChunk == 1 << 4);
+static_assert(kKeepsCarry < 1 << kSourceShift && kWidestChunk == 1 << 4);
 
 DWCONV3D_INLINE int shift_of(int flags, int position) { return flags >> position & 15; }
 
@@ -47,10 +50,11 @@ struct CornerAddresses {
   uint32_t source;
   uint32_t partner;
   uint32_t result;
+  uint32_t state;
 };
 
 // Writes the ticks of one item, and end marks as far as the block looks ahead.
-template <int kDepthTaps, bool kResult, bool kSums>
+template <int kDepthTaps, bool kResult, bool kSums, Boundary kBoundary>
 DWCONV3D_INLINE void build_ticks(const MarchParams& p, const Assignment& job, const Item& item,
                                  const CornerAddresses& corners, bool drains) {
   const AxisMap& d = p.map.axes[0];
@@ -75,13 +79,20 @@ DWCONV3D_INLINE void build_ticks(const MarchParams& p, const Assignment& job, co
   const auto shift = [](const Tile& tile, uint32_t corner, int plane) {
     return static_cast<int>((corner + plane * tile.global_plane_stride) & tile.shift_mask);
   };
-  // The result plane that enters at a time, or -1.
-  const auto entering = [&](int time) {
+  // The result plane that enters at a time, or -1. A folded one adds its carry's flags.
+  const auto entering = [&](int time, int& carry) {
     int sample = larger(time, 0);
     int plane = split.period.split(sample);
     const bool exists = split.stride.split(plane) == 0 && time >= 0 && plane < planes;
     if (!exists || sample >= samples) return -1;
-    return (first_sample + sample) * p.result.planes_apart + first_result + plane * d.dilation;
+    plane = first_result + plane * d.dilation;
+    if constexpr (kBoundary == Boundary::kFolded) {
+      const int element = p.planes.element(plane);
+      if (p.planes.next_position(element, 0) < plane) carry |= kAddsCarry;
+      if (p.planes.next_position(element, plane + 1) >= 0) carry |= kKeepsCarry;
+      plane = element;
+    }
+    return (first_sample + sample) * p.result.planes_apart + plane;
   };
 
   const int last_time = larger(end_time, first_time) + p.lookahead;
@@ -98,21 +109,29 @@ DWCONV3D_INLINE void build_ticks(const MarchParams& p, const Assignment& job, co
     const int entered = (2 << smaller(t, taps - 1)) - 1;
     const int passed = (1 << smaller(larger(t - last_entry, 0), kMaxDepthTaps)) - 1;
     if (exists) {
-      tick.source = (first_sample + sample) * p.source.planes_apart + source;
+      const int plane = kBoundary == Boundary::kMapped ? p.planes.element(source) : source;
+      const bool in_state = kBoundary == Boundary::kMapped && plane < 0;
+      tick.source = in_state ? (first_sample + sample) * p.state.planes_apart + source
+                             : (first_sample + sample) * p.source.planes_apart + plane;
+      tick.flags |= in_state ? kFromState : 0;
       tick.flags |= split.stride_pattern << split.stride.split(strides) & entered & ~passed;
-      tick.flags |= shift(p.source, corners.source, tick.source) << kSourceShift;
+      tick.flags |= shift(p.source, in_state ? corners.state : corners.source, tick.source)
+                    << kSourceShift;
     }
 
     // The planes that enter and leave.
-    if (kSums) tick.partner = entering(time);
+    int unused = 0;
+    if (kSums) tick.partner = entering(time, unused);
     if (kSums && tick.partner >= 0) {
       tick.flags |= kHasPartner | shift(p.result, corners.partner, tick.partner) << kPartnerShift;
     }
-    if (kResult && drains) tick.result = entering(time - exit);
-    if (kResult && drains && tick.result >= 0) {
-      tick.flags |= kHasResult | (p.siblings == 1 ? kWholeResult : 0) |
+    int carry = 0;
+    if (kResult && drains) tick.result = entering(time - exit, carry);
+    if (kResult && drains && tick.result >= 0 && (carry & kKeepsCarry) == 0) {
+      tick.flags |= kHasResult | (p.siblings == 1 && carry == 0 ? kWholeResult : 0) |
                     shift(p.result, corners.result, tick.result) << kResultShift;
     }
+    tick.flags |= carry;
     tick.write(p.ticks + (time - first_time) * kTickBytes);
   }
 }

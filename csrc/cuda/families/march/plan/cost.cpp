@@ -19,6 +19,12 @@ bool is_synchronous(const Tile& tile, const Device& device) {
   return tile.chunk_bytes == 2 || device.architecture < 80;
 }
 
+// Of a worker, along one axis.
+double products(const StencilAxis& axis, int folds) {
+  const int added = axis.input_dilation > 1 ? folds / 2 : 0;
+  return 1.0 * axis.tile * axis.taps / axis.input_dilation + added;
+}
+
 // Accesses to shared memory for one row of a worker's window.
 int row_accesses(const Spec& spec) {
   const StencilAxis& w = spec.w;
@@ -87,7 +93,7 @@ MarchCost::MarchCost(const Spec& spec, const Task& task, const MarchParams& p,
   if (p.unrolled_copies)
     tick_.copies = spec.source_steps(bytes) + passes * spec.result_steps(bytes);
 
-  tap_.fmas = passes * cells * spec.plane_taps() / (h.input_dilation * w.input_dilation);
+  tap_.fmas = passes * products(h, spec.plane_folds()) * products(w, spec.plane_folds());
   tap_.fused_fmas = passes == 2 ? tap_.fmas : 0;
   if (spec.streams_weights && spec.has_result()) {
     access(tap_, spec.weight_plane() / 4.0,
@@ -104,6 +110,9 @@ MarchCost::MarchCost(const Spec& spec, const Task& task, const MarchParams& p,
   const double own = spec.vectors ? h.tile : cells;
   access(source_, h.window() * row_accesses(spec), conflicts.source,
          h.window() * (w.window() - bare * w.own()));
+  if (spec.maps()) source_.moves += h.window() * w.window();
+  if (spec.folds())
+    source_.moves += spec.plane_folds() * (h.window() + w.window() + spec.plane_folds()) + cells;
   if (spec.has_sums()) access(partner_, own, conflicts.result, !bare * cells);
   if (task.result)
     access(result_, own, conflicts.result, bytes == 4 ? 0 : cells / (1 + spec.vectors));

@@ -5,6 +5,7 @@
 #include <bit>
 #include <utility>
 
+#include "cuda/families/march/plan/boundary.h"
 #include "cuda/plan/launch.h"
 
 namespace dwconv3d::cuda {
@@ -295,11 +296,13 @@ bool fit_tiles(const Spec& spec, const BlockShape& shape, int alignment, MarchPa
   p.source = outline_tile(p, shape, map.source, source_usage(spec.h, h, true),
                           source_usage(spec.w, w, map.channels_last));
   p.result = outline_tile(p, shape, map.result, result_usage(spec.h, h), result_usage(spec.w, w));
+  if (spec.maps()) wrap_tile(map, shape, p.source);
   for (Tile* tile : {&p.source, &p.result}) {
     if (!share_copies(p, shape.threads(), alignment, *tile)) return false;
     stack(p, {}, *tile);
     if (tile->bytes == kMaxTileBytes) return false;
   }
+  if (spec.boundary != Boundary::kZeros && !fit_boundary(spec, shape, p)) return false;
   const auto unrolls = [](const Tile& tile, int steps) {
     return tile.chunk_bytes == kWidestChunk && !tile.overhangs && tile.steps <= steps;
   };
@@ -316,7 +319,8 @@ BankConflicts spread_over_banks(MarchParams& p) {
 int map_shared_memory(const Spec& spec, int threads, bool several_rounds, MarchParams& p) {
   // Workers read padding from a row of zeros before the tile.
   const int zero_row =
-      std::max((spec.w.window() - 1) * p.source.worker_columns.cell_stride,
+      std::max(spec.maps() ? (p.source.column.cells - 1) * p.source.column.stride
+                           : (spec.w.window() - 1) * p.source.worker_columns.cell_stride,
                spec.has_sums() ? (spec.w.tile - 1) * p.result.worker_columns.cell_stride : 0);
   p.source.offset = round_up(zero_row + kWidestChunk, kWidestChunk);
   p.partner_offset = p.source.offset + p.source.bytes;
@@ -333,6 +337,7 @@ int map_shared_memory(const Spec& spec, int threads, bool several_rounds, MarchP
         take(several_rounds * p.filters * (spec.depth_taps * spec.plane_taps() + 1) * 4);
   }
   p.weights = take(spec.has_result() ? p.filters * spec.weight_pitch() * 4 : 0);
+  p.carry = take(p.map.axes[0].folds ? spec.h.tile * spec.w.tile * threads * 4 : 0);
   return p.ticks = end;
 }
 

@@ -47,7 +47,7 @@ int workers_needed(const StencilAxis& axis, const AxisMap& map);
 bool has_whole_vectors(const StencilAxis& axis, const Correlation& map, int alignment);
 
 // Sets the workers' digits and both tiles, given p.map. Fails if the block has too few threads to
-// copy a tile, or the tile is absurdly large.
+// copy a tile, the tile is absurdly large, or it lacks cells that its padding repeats.
 bool fit_tiles(const Spec& spec, const BlockShape& shape, int alignment, MarchParams& p);
 
 // Pads the tiles' strides to spread a warp's workers over the banks.

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "cuda/families/families.h"
+#include "cuda/families/march/plan/boundary.h"
 #include "cuda/families/march/plan/cost.h"
 #include "cuda/families/march/plan/shapes.h"
 #include "cuda/plan/correlation.h"
@@ -31,7 +32,7 @@ bool suits(const Spec& spec, const Task& task) {
   const auto& [d, h, w] = task.map.axes;
   if (!is_compiled(spec, element_bytes(task.map.dtype))) return false;
   if (spec.has_sums() != task.weight_sums || (task.result && !spec.has_result())) return false;
-  if (!matches(spec.h, h) || !matches(spec.w, w)) return false;
+  if (!matches(spec.h, h) || !matches(spec.w, w) || !has_boundary_for(spec, task.map)) return false;
   if (task.result && task.map.result.share > 1 && !spec.joins_siblings()) return false;
   if (spec.vectors && !has_whole_vectors(spec.w, task.map, task.alignment)) return false;
   return d.taps <= spec.depth_taps || !task.result;
@@ -44,7 +45,7 @@ BiasSum bias_sum(const Spec& spec, const Task& task, const MarchParams& p) {
   if (!task.bias_sums) return kNone;
   if (task.from_input) return {0, 0};
 
-  const AxisMap& d = p.map.axes[0];
+  const AxisMap& d = task.map.axes[0];
   const int tap = std::min(floor_div(d.pad, d.dilation), d.taps - d.stride);
   const int start = tap * d.dilation - d.pad, chunk = tap / p.depth.chunk_taps;
   const auto covers = [](const StencilAxis& axis, const TileAxis& tile, const AxisMap& map,
@@ -70,7 +71,7 @@ class Splitter {
         device_(device),
         bytes_(task.bytes()) {
     const AxisMap& d = task.map.axes[0];
-    p_.map = task.map;
+    pad_depth(task.map, p_);
     DepthSplit& split = p_.depth;
     split.tap_chunks = Divider(ceil_div(d.taps, spec_.depth_taps));
     split.chunk_taps = ceil_div(d.taps, split.tap_chunks.value);
@@ -154,6 +155,7 @@ class Splitter {
   // Returns whether a finer split could be better.
   bool try_items(const MarchCost& cost, int samples, int planes) {
     const AxisMap& d = p_.map.axes[0];
+    if (!keeps_folds_whole(p_, planes)) return true;
     DepthSplit& split = p_.depth;
     split.item_samples = samples;
     split.part_planes = planes;
@@ -242,7 +244,8 @@ const char* refusal(const Task& task) {
     return "the depth stride is above 8";
   }
   if (task.result && map.result.share > kWarp) return "dx would sum over a multiplier above 32";
-  if (!addressable(map, map.source) || !addressable(map, map.result)) {
+  if (!addressable(map, map.source) || !addressable(map, map.result) ||
+      (map.has_state() && !addressable(map, map.state()))) {
     return "the planes are too large or too many for 32-bit offsets";
   }
   const auto serves = [&](const Spec& spec) { return suits(spec, task); };
@@ -311,6 +314,6 @@ void run(const Launch& launch, const Call& call) {
 
 }  // namespace
 
-const Family kMarch{"march", refusal, plan, describe, run};
+const Family kMarch{"march", refusal, plan, describe, run, false, true};
 
 }  // namespace dwconv3d::cuda

@@ -7,9 +7,9 @@
 #pragma once
 
 #include "cuda/common/weights.cuh"
+#include "cuda/families/mma/kernel/padded_stream.cuh"
 #include "cuda/families/mma/kernel/repair.cuh"
 #include "cuda/families/mma/kernel/results.cuh"
-#include "cuda/families/mma/kernel/stream.cuh"
 #include "cuda/families/mma/kernel/sums.cuh"
 
 namespace dwconv3d::cuda {
@@ -33,6 +33,19 @@ DWCONV3D_INLINE void zero_shared_memory(unsigned bytes) {
 }
 
 template <int kIndex>
+DWCONV3D_INLINE auto source_stream(const MmaParams& p, const MmaBlock& block,
+                                   const Buffers& buffers) {
+  constexpr MmaSpec kSpec = kMmaSpecs[kIndex];
+  constexpr int kSteps = kSpec.source_steps(), kRows = kSpec.h.own();
+  if constexpr (kSpec.maps()) {
+    return PaddedStream<kSteps, kRows>(p, block, buffers);
+  } else {
+    const int shift = block.tap_tile * kSpec.d.taps * p.map.axes[0].dilation;
+    return TileStream<kSteps, kRows>(p, block, p.source, buffers.source, shift, 0);
+  }
+}
+
+template <int kIndex>
 constexpr int kMmaRegisters = kMmaSpecs[kIndex].register_cap(kArchitecture >= 100);
 
 // A launch for sums alone may use an instance that makes results too.
@@ -42,18 +55,18 @@ mma(DWCONV3D_PARAM MmaParams p, DWCONV3D_PARAM Buffers buffers) {
   constexpr MmaSpec kSpec = kMmaSpecs[kIndex];
   constexpr StencilAxis kD = kSpec.d;
   constexpr bool kResult = kSpec.has_result(), kSums = kSpec.has_sums();
+  constexpr bool kMaps = kSpec.maps(), kCopiesCells = kSpec.copies_cells();
   constexpr int kLookahead = kSpec.lookahead();
   using ResultStream = TileStream<kSpec.result_steps(), kSpec.h.tile>;
 
   if (kArchitecture < 80) trap();  // The planner knows which architecture's code runs.
 
-  // Set-up. Copies leave out the padding along W, which stays zeros.
+  // Set-up. Copies leave out any zeros along W.
   const MmaBlock block(p);
   WeightRows<T, kD.taps, kSpec.h.taps, kSpec.w.taps, kSpec.weight_batch()> weights(
       p.map, kResult ? buffers.weight : nullptr, block.first_filter, block.filters);
   zero_shared_memory(p.results);
-  TileStream<kSpec.source_steps(), kSpec.h.own()> source(
-      p, block, p.source, buffers.source, block.tap_tile * kD.taps * p.map.axes[0].dilation, 0);
+  auto source = source_stream<kIndex>(p, block, buffers);
   ResultStream partner(p, block, p.result, buffers.partner, 0, 0);
   barrier();
 
@@ -80,7 +93,9 @@ mma(DWCONV3D_PARAM MmaParams p, DWCONV3D_PARAM Buffers buffers) {
     }
     if (p.result.piece_bytes == 8) [[likely]] {
       copy_pieces.template operator()<8, 8>();
-    } else if (!kSpec.copies_cells() || p.result.piece_bytes == 4) {
+    } else if constexpr (!kCopiesCells) {
+      copy_pieces.template operator()<4, 4>();
+    } else if (p.result.piece_bytes == 4) {
       copy_pieces.template operator()<4, 4>();
     } else if (kSpec.mixes_copies() && p.source.piece_bytes == 4) {
       copy_pieces.template operator()<4, 2>();
@@ -127,6 +142,8 @@ mma(DWCONV3D_PARAM MmaParams p, DWCONV3D_PARAM Buffers buffers) {
     constexpr int kPhase = decltype(phase)::value;
     constexpr bool kDrains = kResult && (kPhase - kD.taps) % kD.stride == 0;
     wait_for_copies<kLookahead - 1>();
+    if constexpr (kMaps)
+      source.fill_edge(input + p.stage_bytes == p.results ? 0 : input + p.stage_bytes);
     barrier();
     queue |= copy(kPhase + kLookahead, input, kDrains ? &result : nullptr, output)
              << kLookahead * kTickFlagBits;
@@ -153,7 +170,7 @@ mma(DWCONV3D_PARAM MmaParams p, DWCONV3D_PARAM Buffers buffers) {
   }
   const bool has_filters = warp.group << p.group_bits < block.filters;  // or its bands are unset
   if (kResult && has_filters && results.is_spoilt() && buffers.result != nullptr) [[unlikely]]
-    repair_results<T>(p, buffers, kSpec.h.tile, kSpec.strips() * kChunkCells);
+    repair_results<T, kMaps>(p, buffers, kSpec.h.tile, kSpec.strips() * kChunkCells);
 }
 
 }  // namespace dwconv3d::cuda

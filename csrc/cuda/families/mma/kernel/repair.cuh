@@ -10,32 +10,41 @@
 namespace dwconv3d::cuda {
 
 // The source element that a tap joins to a result, or -1 between two of them.
+template <bool kMapped>
 DWCONV3D_INLINE int source_of(const AxisMap& axis, int result, int tap) {
   const int fine = result * axis.stride + tap * axis.dilation - axis.pad;
+  if (kMapped) return axis.source_behind(fine);  // Those instances have no input dilation.
   return fine % axis.input_dilation == 0 ? fine / axis.input_dilation : -1;
 }
 
-template <typename T>
+template <typename T, bool kMapped>
 DWCONV3D_INLINE float plain_result(const Correlation& map, const Buffers& buffers, int sample,
                                    int filter, int plane, int row, int column) {
   const AxisMap &d = map.axes[0], &h = map.axes[1], &w = map.axes[2];
-  const View& view = map.source;
   float sum = load_parameter<T>(buffers.bias, filter, map.float_parameters);
   // A NaN stays one, so a volume that is largely NaN costs little.
 #pragma unroll 1
   for (int taps = 0; taps < d.taps * h.taps && !is_nan(sum); ++taps) {
     int kd = taps;
     const int kh = take_coordinate(kd, h.taps);
-    const int z = source_of(d, plane, kd), y = source_of(h, row, kh);
-    if (!within(z, d.sources) || !within(y, h.sources)) continue;
-    const int64_t start = view.origin(sample, filter) + z * view.axes[0] + y * view.axes[1];
+    const int z = source_of<kMapped>(d, plane, kd), y = source_of<kMapped>(h, row, kh);
+    const bool in_state = kMapped && map.has_state() && z < 0;
+    if ((!in_state && !within(z, d.sources)) || !within(y, h.sources)) continue;
+    const View& view = map.source;
+    int64_t start = view.origin(sample, filter) + z * view.axes[0] + y * view.axes[1];
+    if (in_state) {
+      const int64_t volume =
+          map.channels_last ? sample
+                            : int64_t{sample} * (map.filters / view.share) + filter / view.share;
+      start += (volume * (d.pad - d.sources) + d.pad) * view.axes[0];
+    }
     float part = 0;
 #pragma unroll 1
     for (int kw = 0; kw < w.taps; ++kw) {
-      const int x = source_of(w, column, kw);
+      const int x = source_of<kMapped>(w, column, kw);
       if (!within(x, w.sources)) continue;
       part = multiply_add(
-          load_value<T>(buffers.source, start + x * view.axes[2]),
+          load_value<T>(in_state ? buffers.state : buffers.source, start + x * view.axes[2]),
           load_parameter<T>(buffers.weight, map.order.at(filter, kd, kh, kw), map.float_parameters),
           part);
     }
@@ -45,7 +54,7 @@ DWCONV3D_INLINE float plain_result(const Correlation& map, const Buffers& buffer
 }
 
 // For one warp, whose lines have `rows` of `cells`. The block's stores must be done.
-template <typename T>
+template <typename T, bool kMapped>
 DWCONV3D_INLINE void repair_results(const MmaParams& p, const Buffers& buffers, int rows,
                                     int cells) {
   const Correlation& map = p.map;
@@ -80,7 +89,7 @@ DWCONV3D_INLINE void repair_results(const MmaParams& p, const Buffers& buffers, 
                        column * view.axes[2];
     if (!is_nan(load_value<T>(buffers.result, at))) continue;
     store_value<T>(buffers.result, at,
-                   plain_result<T>(map, buffers, sample, filter, plane, row, column));
+                   plain_result<T, kMapped>(map, buffers, sample, filter, plane, row, column));
   }
 }
 

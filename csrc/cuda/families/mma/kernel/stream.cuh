@@ -37,8 +37,9 @@ class TileStream {
     own_ = (1U << tile.row_threads.quotient(rows.end - 1 - row + tile.row_threads.value)) - 1;
     shared_ = opaque(group * tile.group_pitch + sample_ * tile.sample_pitch +
                      row_offset<kRows>(tile, row) + (2 * column << p.group_bits));
-    base_ = moved(static_cast<char*>(const_cast<void*>(tensor)),
-                  tile.share.quotient(block.first_filter + filter), tile.channel_stride);
+    end_ = filter < block.filters ? left + columns.end * dilation : left;
+    channel_ = tile.share.quotient(block.first_filter + filter);
+    base_ = moved(static_cast<char*>(const_cast<void*>(tensor)), channel_, tile.channel_stride);
     first_row_ = block.corner(tile, 1, 0) + row * p.map.axes[1].dilation;
     base_ = moved(displaced(base_, static_cast<uint32_t>(sample_) * tile.sample_stride), first_row_,
                   rows.stride);
@@ -108,7 +109,7 @@ class TileStream {
     seek();
   }
 
- private:
+ protected:
   DWCONV3D_INLINE static char* moved(char* address, int index, int stride) {
     return signed_step_address(address, index, stride);
   }
@@ -154,8 +155,10 @@ class TileStream {
   char* base_;
   int shared_;
   int sample_;
+  int channel_;
   int first_row_;
   int x_;
+  int end_;       // of the tile
   int width_;     // of the tensor, as far as the tile goes
   uint32_t own_;  // a bit for each step
 

@@ -10,6 +10,7 @@ namespace {
 // item to the next.
 constexpr int kBlockInstructions = 420, kWeightInstructions = 20, kTeamInstructions = 120;
 constexpr int kItemInstructions = 70;
+constexpr int kPaddingInstructions = 15;  // to find what a piece of padding stands for
 
 // Of one plane.
 Demand copy_demand(const MmaParams& p, const MmaTile& tile, int batch, bool drain) {
@@ -65,6 +66,9 @@ Demand block_demand(const MmaSpec& spec, const MmaParams& p, int threads) {
               .moves = sums * 4 * products * spec.w.input_dilation,
               .wavefronts = warps * (4 * passes * loads + bands)},
              1);
+  if (spec.maps()) source.moves += kPaddingInstructions * p.pieces;
+  if (p.edge_cell >= 0)
+    source.add({.accesses = 2, .moves = 2, .wavefronts = 2.0 * warps}, spec.source_steps());
   Demand plane{.accesses = cells * (2 * results + sums / 2),
                .moves = cells * (3 * results + 2 * sums * depth_taps),
                .wavefronts = warps * 2 * passes * cells};

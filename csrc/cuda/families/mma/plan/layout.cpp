@@ -13,10 +13,10 @@ int reach(const StencilAxis& axis, int taps, int results) {
 }
 
 // For `count` tiles, of which each steps `owned` cells and copies `cells`. A single tile leaves out
-// the padding.
+// zeros.
 MmaAxis tile_axis(const AxisMap& map, int origin, int size, int count, int owned, int cells) {
   MmaAxis axis{origin, owned * map.dilation, size, 0, cells, 0};
-  if (count > 1 || map.dilation > 1) return axis;
+  if (count > 1 || map.dilation > 1 || map.maps_sources()) return axis;
   axis.first = std::clamp(-origin, 0, cells - 1);
   axis.end = std::clamp(size - origin, axis.first + 1, cells);
   return axis;
@@ -67,6 +67,19 @@ bool share_copies(MmaParams& p, const View& view, int threads, int steps, int ow
   return true;
 }
 
+MmaPadding padding_of(const AxisMap& axis) {
+  const int slope = axis.source_behind(-1) - axis.source_behind(-2);
+  return {slope, axis.source_behind(-1) + slope,
+          axis.source_behind(axis.sources) - slope * axis.sources};
+}
+
+// Whether the first and the last piece of a row are different threads' copies.
+bool parts_edges(const MmaParams& p) {
+  const MmaTile& tile = p.source;
+  return p.edge_cell < 0 || tile.axes[2].size > tile.axes[2].end ||
+         (tile.axes[2].size / tile.piece_cells - 1) % tile.column_threads.value != 0;
+}
+
 }  // namespace
 
 bool place_band(const MmaSpec& spec, const Task& task, int group_bits, MmaParams& p) {
@@ -78,11 +91,20 @@ bool place_band(const MmaSpec& spec, const Task& task, int group_bits, MmaParams
     return false;
   }
   p.group_bits = group_bits;
+  if (map.has_state()) {
+    p.channel_gap = static_cast<int>((map.state().channel - map.source.channel) * kCellBytes);
+    p.sample_gap = (map.state().sample - map.source.sample) * kCellBytes;
+  }
   p.tap_tiles = Divider(ceil_div(map.axes[0].taps, spec.d.taps));
   for (int a = 0; a < 3; ++a) p.phases[a] = Divider(map.axes[a].dilation);
 
   // A narrow band may sit anywhere in its window, which buys the alignment of wider copies.
-  const bool has_pieces = !map.channels_last && w.dilation == 1 && map.source.axes[2] == 1;
+  const bool repeats = w.mode == PaddingMode::kReplicate || w.mode == PaddingMode::kReflect;
+  const bool has_pieces = !map.channels_last && w.dilation == 1 && map.source.axes[2] == 1 &&
+                          (!repeats || std::max(w.sources_before(), w.sources_after()) == 1);
+  for (int a = 0; a < 3; ++a) p.padding[a] = padding_of(map.axes[a]);
+  p.edge_cell = has_pieces && repeats ? w.source_behind(-1) : -1;
+  if (p.edge_cell >= 0) p.padding[2] = padding_of({});
   for (int cells = has_pieces ? 4 : 1; cells > 0; cells /= 2) {
     const int origin = floor_div(ceil_div(-w.pad, w.input_dilation), cells) * cells;
     const bool is_mixed = cells == 2 && w.results % 2 == 1 && spec.mixes_copies();
@@ -141,7 +163,8 @@ bool fit_tiles(const MmaSpec& spec, const MmaShape& shape, MmaParams& p) {
   p.pieces = 1;
   return share_copies(p, map.source, shape.threads(), spec.source_steps(), spec.h.own(),
                       p.source) &&
-         share_copies(p, map.result, shape.threads(), spec.result_steps(), spec.h.tile, p.result);
+         share_copies(p, map.result, shape.threads(), spec.result_steps(), spec.h.tile, p.result) &&
+         parts_edges(p);
 }
 
 void split_depth(const MmaSpec& spec, int parts, MmaParams& p) {
@@ -160,9 +183,9 @@ void split_depth(const MmaSpec& spec, int parts, MmaParams& p) {
   p.result.plane_step = d.dilation;
   p.source.plane_step = d.dilation * d.stride / spec.d.stride;
 
-  // The padding behind one item can also be that before the next.
+  // The zeros behind one item can also be those before the next.
   int ticks = (planes - 1) * spec.d.stride + taps;
-  if (p.tiles[0].value * p.tap_tiles.value * p.source.plane_step == 1) {
+  if (p.tiles[0].value * p.tap_tiles.value * p.source.plane_step == 1 && !d.maps_sources()) {
     const int before = d.pad - origin, after = ticks - before - (d.sources - 1) * d.input_dilation;
     ticks -= std::clamp(std::min(before, after - 1), 0, taps - 1);
   }

@@ -23,8 +23,9 @@ bool suits(const MmaSpec& spec, const Task& task) {
   const bool takes_depth = spec.d.taps == 1
                                ? d.input_dilation == 1 && (d.taps == 1 || !spec.has_result())
                                : takes(spec.d, d, !spec.has_result());
-  return (spec.has_result() || !task.result) && spec.has_sums() == task.weight_sums &&
-         takes_depth && takes(spec.h, h, false) && takes(spec.w, w, false);
+  return needs(task.map, spec.boundary) && (spec.has_result() || !task.result) &&
+         spec.has_sums() == task.weight_sums && takes_depth && takes(spec.h, h, false) &&
+         takes(spec.w, w, false);
 }
 
 // The kernel takes any strides in memory. So a factor that an axis's stride, dilation and padding
@@ -32,6 +33,7 @@ bool suits(const MmaSpec& spec, const Task& task) {
 // contiguous one.
 Task simplified(Task task) {
   Correlation& map = task.map;
+  if (!needs(map, Boundary::kZeros)) return task;
   for (int a = 0; a < 3; ++a) {
     AxisMap& axis = map.axes[a];
     const int common = std::gcd(std::gcd(axis.stride, axis.dilation), axis.pad);
@@ -185,7 +187,8 @@ const char* refusal(const Task& plain) {
   }
   if (task.result && map.result.share > 1) return "dx would sum over a multiplier";
   if (std::max({std::ranges::max(map.source.axes), std::ranges::max(map.result.axes),
-                map.source.channel, map.result.channel, map.batch}) > kMaxIndex)
+                map.source.channel, map.result.channel, map.batch,
+                map.has_state() ? map.state().channel : 0}) > kMaxIndex)
     return "a plane, a channel or the batch is too large for 32-bit offsets";
   const auto serves = [&](const MmaSpec& spec) { return suits(spec, task); };
   return std::ranges::any_of(kMmaSpecs, serves) ? nullptr
@@ -233,6 +236,6 @@ void run(const Launch& launch, const Call& call) {
 
 }  // namespace
 
-const Family kMma{"mma", refusal, plan, describe, run, true};
+const Family kMma{"mma", refusal, plan, describe, run, true, true};
 
 }  // namespace dwconv3d::cuda
