@@ -1,7 +1,7 @@
 """Builds dwconv3d._cpu, and dwconv3d._cuda whenever nvcc and a CUDA torch are present.
 
 They are two modules because the CUDA one links libtorch_cuda, which a CPU-only torch lacks. A third
-keeps eager calls out of Python; it serves this release of torch alone, and may fail to build.
+keeps eager calls out of Python; it serves one release of torch alone, and may fail to build.
 """
 
 import os
@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 from setuptools import Extension, setup
+from torch.torch_version import TorchVersion
 from torch.utils import cpp_extension
 
 ROOT = Path(__file__).resolve().parent
@@ -23,7 +24,7 @@ SOURCES = runpy.run_path(str(ROOT / "dwconv3d/_operators/sources.py"))
 CPU_MODULE, CUDA_MODULE = "dwconv3d._cpu", "dwconv3d._cuda"
 DEFAULT_ARCHITECTURES = "8.0;9.0+PTX"  # The PTX lets the driver compile it for any newer GPU.
 OLDEST_TOOLKIT = 12  # for C++20
-VISIBLE = "the visible GPUs"
+OLDEST_GPU = 70
 BYTES_PER_JOB = 2 << 30
 
 # The stable ABI of torch 2.10, so that one binary loads under every later release.
@@ -48,6 +49,10 @@ NVCC_FLAGS = [
 class Toolkit:
     home: Path
     version: str
+    architectures: list[int]  # that it compiles for: 90 for 9.0
+    # Conda keeps these under `targets/`, where torch does not look.
+    include_dirs: list[str]
+    library_dirs: list[str]
 
 
 def say(message: str) -> None:
@@ -76,29 +81,20 @@ def find_toolkit() -> Toolkit | str:
 
     try:
         release = re.search(r"release (\d+\.\d+)", ask("--version"))
-        # The nvcc on PATH may be a wrapper script far from its toolkit; a dry run names the place.
-        here = re.search(r"^#\$ _HERE_=(.+)$", ask("--dryrun", "-x", "cu", "-E", os.devnull), re.M)
+        # The nvcc on PATH may be a wrapper script far from its toolkit; a dry run names the places.
+        settings = ask("--dryrun", "-x", "cu", "-E", os.devnull)
+        known = re.findall(r"compute_(\d+)", ask("--list-gpu-arch"))
     except (OSError, subprocess.CalledProcessError) as error:
         return f"{nvcc} does not run: {error}"
     if release is None:
         return f"{nvcc} --version names no CUDA release"
     if major(release[1]) < OLDEST_TOOLKIT:
         return f"{nvcc} is CUDA {release[1]}, and the kernels need {OLDEST_TOOLKIT}.0 or newer"
+    here = re.search(r"^#\$ _HERE_=(.+)$", settings, re.M)
     binaries = Path(here[1].strip()) if here else Path(nvcc).resolve().parent
-    return Toolkit(binaries.parent, release[1])
-
-
-def require_matching(toolkit: Toolkit) -> None:
-    ours, torchs = major(toolkit.version), major(torch.version.cuda)
-    if ours != torchs:
-        raise SystemExit(
-            f"dwconv3d: the toolkit in {toolkit.home} is CUDA {toolkit.version}, but this build's "
-            f"torch {torch.__version__} is for CUDA {torch.version.cuda}. Do one of these:\n"
-            f"  - install a torch for CUDA {ours}, then run `pip install --no-build-isolation .` "
-            "(plain `pip install` builds against the newest torch, whichever you have);\n"
-            f"  - set CUDA_HOME to a CUDA {torchs} toolkit;\n"
-            "  - set CUDA_HOME=none to build for the CPU only."
-        )
+    includes, libraries = (sorted(set(re.findall(f'"-{flag}(.+?)"', settings))) for flag in "IL")
+    libraries = [folder for folder in libraries if Path(folder).name != "stubs"]
+    return Toolkit(binaries.parent, release[1], sorted(map(int, known)), includes, libraries)
 
 
 def wanted_architectures() -> tuple[list[str], str]:
@@ -108,22 +104,32 @@ def wanted_architectures() -> tuple[list[str], str]:
         return chosen.replace(";", " ").split(), "from TORCH_CUDA_ARCH_LIST"
     if torch.cuda.is_available():
         found = {torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
-        return ["{}.{}".format(*capability) for capability in sorted(found)], VISIBLE
+        *older, newest = ("{}.{}".format(*capability) for capability in sorted(found))
+        return [*older, f"{newest}+PTX"], "the visible GPUs"
     hint = 'as no GPU is visible; to choose, set for example TORCH_CUDA_ARCH_LIST="7.5;10.0"'
     return DEFAULT_ARCHITECTURES.split(";"), hint
 
 
+def compilable(entry: str, toolkit: Toolkit) -> str | None:
+    """For a GPU that the toolkit does not know, the nearest older one's PTX. None if too old."""
+    if (number := re.match(r"(\d+)\.(\d)", entry)) is None:
+        return entry  # a name, which torch resolves
+    wanted = int(number[1] + number[2])
+    nearest = max((a for a in toolkit.architectures if OLDEST_GPU <= a <= wanted), default=None)
+    if nearest == wanted:
+        return entry
+    if nearest is None:
+        say(f"leaving out {entry}, which is too old for the kernels or for CUDA {toolkit.version}")
+        return None
+    say(f"CUDA {toolkit.version} does not know {entry}, whose driver will have to compile PTX")
+    return f"{nearest / 10}+PTX"
+
+
 def choose_architectures(toolkit: Toolkit) -> str | None:
     """Tells torch's build which GPUs to compile for, and returns that in words; None for none."""
-    oldest = 7.0 if major(toolkit.version) == 12 else 7.5
     wanted, origin = wanted_architectures()
-    old = [e for e in wanted if (number := re.match(r"\d+\.\d", e)) and float(number[0]) < oldest]
-    if old:
-        say(f"leaving out {';'.join(old)}: with CUDA {toolkit.version}, the oldest GPU is {oldest}")
-    kept = ";".join(entry for entry in wanted if entry not in old)
-    # For the visible GPUs, torch's own choice also copes with one that is newer than the toolkit.
-    if old or origin != VISIBLE:
-        os.environ["TORCH_CUDA_ARCH_LIST"] = kept
+    kept = ";".join(dict.fromkeys(filter(None, (compilable(entry, toolkit) for entry in wanted))))
+    os.environ["TORCH_CUDA_ARCH_LIST"] = kept
     return f"{kept}, {origin}" if kept else None
 
 
@@ -132,7 +138,6 @@ def plan_build() -> tuple[Toolkit | None, str]:
     toolkit = find_toolkit()
     if isinstance(toolkit, str):
         return None, f"this build is CPU-only: {toolkit}"
-    require_matching(toolkit)
     if (architectures := choose_architectures(toolkit)) is None:
         return None, "this build is CPU-only: every GPU that it would be for is too old"
     return toolkit, f"building with CUDA {toolkit.version} in {toolkit.home}, for {architectures}"
@@ -182,22 +187,41 @@ def extension(backend: str) -> Extension:
 
 def cuda_extension(toolkit: Toolkit) -> Extension:
     cpp_extension.CUDA_HOME = str(toolkit.home)
+    # torch insists on its own major version of CUDA. This module has its runtime inside, and shares
+    # only the driver's context, streams and addresses with torch's.
+    cpp_extension._check_cuda_version = lambda *_: None
     module = extension("cuda")
     module.define_macros.append(("USE_CUDA", None))
-    module.include_dirs = cpp_extension.include_paths("cuda") + module.include_dirs
-    module.library_dirs = cpp_extension.library_paths("cuda")
-    # With its own runtime inside, the module does not depend on the one that torch ships.
+    module.include_dirs = (
+        toolkit.include_dirs + cpp_extension.include_paths("cuda") + module.include_dirs
+    )
+    module.library_dirs = toolkit.library_dirs + cpp_extension.library_paths("cuda")
     module.libraries += ["torch_cuda", "cudart_static", "dl", "rt", "pthread"]
     module.extra_link_args.append("-Wl,--exclude-libs,libcudart_static.a")
     return module
 
 
+def users_torch() -> tuple[Path, str]:
+    """The folder and version of the torch that the package will run with.
+
+    pip's isolated build imports the newest release, but its interpreter is still the user's.
+    """
+    home = Path(sysconfig.get_path("platlib"), "torch")
+    if (home / "version.py").exists():
+        version = runpy.run_path(str(home / "version.py"))["__version__"]
+        if TorchVersion(version) >= "2.11":  # or pip is about to replace it
+            return home, version
+    return Path(torch.__file__).parent, torch.__version__
+
+
 def eager_extension() -> Extension:
+    home, version = users_torch()
+    headers = home / "include"
     return Extension(
-        f"dwconv3d.{SOURCES['eager_name'](torch.__version__)}",
+        f"dwconv3d.{SOURCES['eager_name'](version)}",
         ["csrc/binding/eager/module.cpp"],
-        include_dirs=[str(ROOT / "csrc"), *cpp_extension.include_paths()],
-        library_dirs=cpp_extension.library_paths(),
+        include_dirs=[str(ROOT / "csrc"), str(headers), str(headers / "torch/csrc/api/include")],
+        library_dirs=[str(home / "lib")],
         libraries=["torch_python", "torch_cpu", "c10"],
         extra_compile_args={"cxx": ["-std=c++20", "-O2", "-DNDEBUG", *HOST_FLAGS]},
         language="c++",

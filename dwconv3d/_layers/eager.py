@@ -51,7 +51,14 @@ def recipe_for(
 
 def shortcut(convolve: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Equals `convolve` with every argument given by position."""
-    return convolve if backends.eager is None else backends.eager.Shortcut(convolve, recipe_for)
+    if backends.eager is not None:
+        return backends.eager.Shortcut(convolve, recipe_for)
+
+    def through_python(*arguments: Any) -> Tensor:
+        backends.warn_of_slow_calls()
+        return convolve(*arguments)
+
+    return through_python
 
 
 def force_pytorch(on: bool) -> None:

@@ -88,6 +88,15 @@ if cuda is not None:
     internals.when_cuda_starts(cuda.start_runtime)
 
 
+@functools.cache
+def warn_of_slow_calls() -> None:
+    warnings.warn(
+        f"dwconv3d was not built for torch {torch.__version__}, so each eager call takes tens of "
+        f"microseconds more. To avoid that, run `{_REINSTALL}` in its source folder.",
+        stacklevel=2,
+    )
+
+
 def built_architectures() -> str:
     return ", ".join(f"sm_{number}" for number in cuda.architectures()) if cuda else "no GPU"
 

@@ -129,6 +129,8 @@ class _PythonRouter:
 def router() -> Any:
     """Its kernels stay registered. The dispatcher reads their place only once it is filled."""
     internals.require_routing()
+    if backends.eager is None:
+        backends.warn_of_slow_calls()
     made = backends.eager.router if backends.eager else _PythonRouter()
     made.count_in(counts)
     made.install(forward_route, backward_route)

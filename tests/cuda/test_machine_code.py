@@ -106,8 +106,7 @@ def test_every_architecture_compiles_without_local_memory(architectures, tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", [70, 80])
-def test_the_oldest_toolkit_compiles_every_kernel(architecture, tmp_path):
+def test_the_oldest_toolkit_compiles_every_kernel_for_the_oldest_gpu(tmp_path):
     if not shutil.which("micromamba"):
         pytest.skip("needs micromamba, to fetch CUDA 12.0 from conda-forge")
     home = tmp_path / "toolkit"
@@ -116,6 +115,6 @@ def test_the_oldest_toolkit_compiles_every_kernel(architecture, tmp_path):
     (headers,) = home.glob("targets/*/include")
     for source in sorted(ROOT.glob("csrc/cuda/**/*.cu")):
         flags = ["-std=c++20", "--expt-relaxed-constexpr", f"-I{ROOT / 'csrc'}", f"-I{headers}"]
-        command = [home / "bin/nvcc", *flags, f"-arch=sm_{architecture}", "-c", source]
+        command = [home / "bin/nvcc", *flags, "-arch=sm_70", "-c", source]
         done = subprocess.run([*command, "-o", tmp_path / "a.o"], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

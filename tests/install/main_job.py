@@ -31,4 +31,6 @@ for actual, expected in zip(ours.parameters(), stock.parameters(), strict=True):
     torch.testing.assert_close(actual.grad, expected.grad.float())
 
 asks = "import sys, torch; sys.exit(not sys.modules['dwconv3d'].is_enabled())"
-subprocess.run([sys.executable, "-I", "-c", asks], env={"DWCONV3D_ENABLE": "1"}, check=True)
+subprocess.run(
+    [sys.executable, "-I", "-W", "ignore", "-c", asks], env={"DWCONV3D_ENABLE": "1"}, check=True
+)

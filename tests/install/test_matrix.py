@@ -1,6 +1,6 @@
 """Every way of installing ends with a package that trains, outside the checkout.
 
-These tests download several builds of torch. The wheel alone compiles the CUDA kernels.
+These tests download several builds of torch. The wheel and one other compile the CUDA kernels.
 """
 
 import os
@@ -127,11 +127,52 @@ def test_pip_install_from_a_git_url(with_torch, source):
     with_torch.run_main_job()
 
 
+@pytest.mark.skipif(not shutil.which("g++-11"), reason="needs Debian's g++-11")
+def test_with_the_compiler_of_ubuntu_22_04(with_torch, source):
+    with_torch.install("--no-build-isolation", source, CC="gcc-11", CXX="g++-11", **NO_NVCC)
+    with_torch.run_main_job()
+    assert "runs without Python" in with_torch.python("-m", "dwconv3d", "check")
+
+
+@needs_toolkit
+@pytest.mark.skipif(not shutil.which("micromamba"), reason="needs micromamba")
+def test_an_old_conda_toolkit_builds_for_a_newer_torch_and_gpu(with_torch, source, tmp_path):
+    """It is not activated, its major version is not torch's, and it does not know the GPU."""
+    home, parts = (
+        tmp_path / "toolkit",
+        ("nvcc-tools", "nvcc-impl", "cudart-static", "cudart-dev", "cccl"),
+    )
+    shell(
+        "micromamba",
+        "create",
+        "-qyp",
+        home,
+        "-c",
+        "conda-forge",
+        *(f"cuda-{part}=12.0" for part in parts),
+        cwd=tmp_path,
+    )
+    with_torch.install(
+        "--no-build-isolation", source, CUDA_HOME=str(home), TORCH_CUDA_ARCH_LIST="12.0"
+    )
+    with_torch.run_main_job()
+    assert "built by toolkit 12.0 for sm_90" in with_torch.python("-m", "dwconv3d")
+
+
+def test_an_isolated_build_makes_the_shortcut_for_the_users_torch(empty, source):
+    empty.install("torch==2.11.0", "numpy")
+    empty.install(source, **NO_NVCC)
+    report = empty.python("-m", "dwconv3d")
+    assert "2.11.0" in report
+    assert "runs without Python" in report
+    empty.run_main_job()
+
+
 def test_a_wheel_from_the_sdist(with_torch, wheel):
     with_torch.install(wheel)
     with_torch.run_main_job()
     tops = {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()}
-    assert tops == {"dwconv3d"}
+    assert tops == {"dwconv3d", "_dwconv3d_startup.py"}
 
 
 def test_importing_adds_little_to_importing_torch(with_torch, wheel):
@@ -170,12 +211,10 @@ def test_a_cuda_wheel_under_a_cpu_torch(empty, wheel):
 
 
 @needs_toolkit
-def test_the_oldest_torch_loads_both_modules_and_builds_its_own(empty, wheel, source):
-    empty.install("torch==2.11.0", "numpy", "setuptools>=70.1", wheel)
+def test_the_oldest_torch_loads_both_modules_and_says_once_what_it_lacks(empty, wheel):
+    empty.install("torch==2.11.0", "numpy", wheel)
     empty.python("-c", "import dwconv3d._cpu, dwconv3d._cuda")
-    empty.run_main_job()
-    empty.install("--no-build-isolation", "--force-reinstall", "--no-deps", source, **NO_NVCC)
-    empty.run_main_job()
+    assert empty.python(MAIN_JOB).count("was not built for torch 2.11") == 1
 
 
 def test_the_api_and_the_integrations_under_the_oldest_torch(empty, source):

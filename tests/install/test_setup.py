@@ -21,25 +21,47 @@ def script(path, body):
     return path
 
 
-def stand_in_nvcc(home, release):
-    return script(
-        home / "bin/nvcc", f"echo 'tools, release {release}, V0'; echo '#$ _HERE_={home}/bin' >&2"
+KNOWN = {"12.0": [50, 61, 70, 75, 80, 86, 89, 90], "13.0": [75, 80, 86, 89, 90, 100, 120]}
+
+
+def toolkit_of(home, release):
+    target = f"{home}/targets/x86_64-linux"
+    return setup.Toolkit(
+        home, release, KNOWN.get(release, KNOWN["13.0"]), [f"{target}/include"], [f"{target}/lib"]
     )
 
 
-def test_a_wrapper_script_leads_to_the_real_toolkit(tmp_path):
+def stand_in_nvcc(home, release):
+    toolkit = toolkit_of(home, release)
+    (headers,), (libraries,) = toolkit.include_dirs, toolkit.library_dirs
+    lines = [f"tools, release {release}, V0", f"#$ _HERE_={home}/bin", f'#$ INCLUDES="-I{headers}"']
+    lines += [f'#$ LIBRARIES= "-L{libraries}/stubs" "-L{libraries}"']
+    lines += [f"compute_{number}" for number in toolkit.architectures]
+    return script(home / "bin/nvcc", "\n".join(f"echo '{line}'" for line in lines))
+
+
+def test_a_wrapper_script_leads_to_the_real_toolkit_and_its_folders(tmp_path):
     real = stand_in_nvcc(tmp_path / "toolkit", "13.1")
     os.environ["PATH"] = str(script(tmp_path / "local/bin/nvcc", f'exec {real} "$@"').parent)
-    toolkit = setup.find_toolkit()
-    assert toolkit == setup.Toolkit(tmp_path / "toolkit", "13.1")
-    setup.require_matching(toolkit)  # A minor difference is allowed.
+    assert setup.find_toolkit() == toolkit_of(tmp_path / "toolkit", "13.1")
 
 
-def test_another_major_version_is_refused_with_the_fix(tmp_path):
-    stand_in_nvcc(tmp_path, "12.6")
+def test_the_toolkit_need_not_be_torchs(tmp_path):
+    stand_in_nvcc(tmp_path, "12.0")
     os.environ["CUDA_HOME"] = str(tmp_path)
-    with pytest.raises(SystemExit, match=r"(?s)12\.6.*13\.0.*--no-build-isolation.*CUDA_HOME"):
-        setup.require_matching(setup.find_toolkit())
+    assert setup.plan_build()[0] == toolkit_of(tmp_path, "12.0")
+
+
+@pytest.mark.parametrize(("version", "is_taken"), [("2.11.0+cu126", True), ("2.10.0", False)])
+def test_the_shortcut_is_for_the_torch_of_the_users_environment(
+    tmp_path, monkeypatch, version, is_taken
+):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/version.py").write_text(f"__version__ = {version!r}")
+    monkeypatch.setattr(setup.sysconfig, "get_path", lambda _: str(tmp_path))
+    module = setup.eager_extension()
+    assert (module.name == "dwconv3d._eager_2_11_0_cu126") == is_taken
+    assert (module.library_dirs == [str(tmp_path / "torch/lib")]) == is_taken
 
 
 def test_a_cpu_only_build_has_a_reason(tmp_path, monkeypatch):
@@ -58,10 +80,10 @@ def see_gpus(monkeypatch, *capabilities):
 
 
 def test_architectures_come_from_the_variable_then_the_gpus_then_a_default(monkeypatch, tmp_path):
-    toolkit = setup.Toolkit(tmp_path, "13.0")
+    toolkit = toolkit_of(tmp_path, "13.0")
     see_gpus(monkeypatch, (9, 0), (8, 6), (9, 0))
-    assert setup.choose_architectures(toolkit) == "8.6;9.0, the visible GPUs"
-    assert "TORCH_CUDA_ARCH_LIST" not in os.environ
+    assert setup.choose_architectures(toolkit) == "8.6;9.0+PTX, the visible GPUs"
+    assert os.environ.pop("TORCH_CUDA_ARCH_LIST") == "8.6;9.0+PTX"
     see_gpus(monkeypatch)
     assert "TORCH_CUDA_ARCH_LIST=" in setup.choose_architectures(toolkit)
     assert os.environ["TORCH_CUDA_ARCH_LIST"] == "8.0;9.0+PTX"
@@ -70,11 +92,11 @@ def test_architectures_come_from_the_variable_then_the_gpus_then_a_default(monke
 
 
 @pytest.mark.parametrize(
-    ("version", "kept"), [("12.0", "7.0;7.5;10.0+PTX"), ("13.0", "7.5;10.0+PTX")]
+    ("version", "kept"), [("12.0", "7.0;7.5;9.0+PTX"), ("13.0", "7.5;10.0;10.0+PTX;12.0+PTX")]
 )
-def test_architectures_that_are_too_old_are_left_out(tmp_path, capsys, version, kept):
-    os.environ["TORCH_CUDA_ARCH_LIST"] = "6.1 7.0;7.5 10.0+PTX"
-    setup.choose_architectures(setup.Toolkit(tmp_path, version))
+def test_architectures_are_those_that_the_toolkit_knows(tmp_path, capsys, version, kept):
+    os.environ["TORCH_CUDA_ARCH_LIST"] = "6.1 7.0;7.5 10.0 10.3 13.0"
+    setup.choose_architectures(toolkit_of(tmp_path, version))
     assert os.environ["TORCH_CUDA_ARCH_LIST"] == kept
     assert "leaving out 6.1" in capsys.readouterr().err
 

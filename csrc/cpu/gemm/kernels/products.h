@@ -57,7 +57,11 @@ class Multiplier {
 
   template <int kDistance, int... kLane>
   DWCONV3D_INLINE static Real total(V v, std::integer_sequence<int, kLane...> lanes) {
+#ifdef __clang__
     v += __builtin_shufflevector(v, v, (kLane ^ kDistance)...);
+#else
+    v += __builtin_shuffle(v, decltype(v < v){(kLane ^ kDistance)...});
+#endif
     if constexpr (kDistance > 1) return total<kDistance / 2>(v, lanes);
     return v[0];
   }
