@@ -84,3 +84,19 @@ def test_random_geometries(seeds):
 )
 def test_the_ends_of_its_range(layer, channels_last):
     check_every_plan(general_plans(library.Gpu(sms=1)), "cpu", layer, torch.float32, channels_last)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("step", [2, 3])
+@pytest.mark.parametrize(("depth", "padding"), [(1, 2), (1, 3), (2, 5), (5, 4)])
+def test_skipping_rounds_on_padding_stops_at_the_first_plane(depth, padding, step, transposed):
+    """A round has one plane here, and its window only every `step`-th plane of the source."""
+    size = depth + 2 * padding * transposed
+    dilated = make_layer(
+        (2, 17, size, 5, 24), (3, 3, 3), 1, (padding, 3, 1), (step, 3, 1), transposed=transposed
+    )
+    strided = make_layer((1, 1, size, 70, 70), (5, 70, 70), (step, 1, 1), (padding, 0, 0))
+    each_plan = general_plans(library.Gpu(75, sms=1))
+    for layer in (dilated, strided):
+        if min(layer.output_shape) > 0:
+            check_every_plan(each_plan, "cpu", layer, torch.float64, True)

@@ -69,13 +69,16 @@ DWCONV3D_INLINE void place_axis(const GeneralAxis& axis, int record, int64_t til
                static_cast<int>(window - shift), clipped(axis.extent - shift),
                is_empty ? 0 : factor_count);
 
-  // An empty window stays so until this axis has moved on far enough.
+  // An empty window stays so until this axis has moved on far enough. Only under an input dilation
+  // do its cells keep their phase from round to round.
   int64_t skip = 0;
   if (is_empty) {
     const TiledRange& range = axis.factors;
+    const int64_t start = axis.input_dilation > 1 ? shift : larger<int64_t>(first, 0);
     int64_t tiles = ceil_div<int64_t>(factors, range.tile);
-    if (window < axis.extent) {
-      tiles = smaller(tiles, ceil_div(shift - last, int64_t{range.tile} * range.step.value));
+    if (start < axis.extent) {
+      const int64_t distance = larger<int64_t>(start - last, 1);
+      tiles = smaller(tiles, ceil_div(distance, int64_t{range.tile} * range.step.value));
     }
     skip = tiles * range.tiles_below - round % range.tiles_below;
   }
