@@ -74,7 +74,7 @@ def _chunk_rivals(layer: Layer, operands: Operands, layout: str) -> Rivals:
     return {
         "zeros": lambda: [dwconv3d.depthwise_conv3d(padded, weight, bias)],
         "y alone": lambda: [
-            torch.ops.dwconv3d.conv.padded(x, weight, bias, *options, (0, 0, 0), state)
+            torch.ops.dwconv3d.padded_conv(x, weight, bias, *options, (0, 0, 0), state)
         ],
         "y and state": lambda: dwconv3d.causal_depthwise_conv3d(
             x, weight, bias, padding=(rows, columns), state=state

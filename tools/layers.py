@@ -82,7 +82,7 @@ class Layer:
         return list(self.stride), sides, list(self.dilation), self.transposed
 
     def geometry(self, channels_last: bool) -> tuple[Any, ...]:
-        """The same, and those that follow them in the overload that the layer needs."""
+        """The same, and those that follow them in the operator that the layer needs."""
         padded = [list(self.padding_mode)] if self.padding_mode else []
         return (*self.operator_geometry, channels_last, *padded)
 

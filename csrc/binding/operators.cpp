@@ -171,9 +171,9 @@ Gradients conv_backward(const Tensor& grad_output, const OptionalTensor& input,
 
 void implement_operators(torch::stable::detail::StableLibrary& library) {
   library.impl("conv", TORCH_BOX(&conv));
-  library.impl("conv.padded", TORCH_BOX(&padded_conv));
+  library.impl("padded_conv", TORCH_BOX(&padded_conv));
   library.impl("conv_backward", TORCH_BOX(&conv_backward));
-  library.impl("conv_backward.padded", TORCH_BOX(&padded_conv_backward));
+  library.impl("padded_conv_backward", TORCH_BOX(&padded_conv_backward));
 }
 
 }  // namespace dwconv3d::binding

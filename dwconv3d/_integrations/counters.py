@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from .._causal import CausalDepthwiseConv3d
 from .._modules import DepthwiseConv3d, DepthwiseConvTranspose3d
+from .._operators import ops
 from .import_hooks import when_imported
 
 Table = dict[Any, Any]
@@ -43,9 +44,10 @@ def _add_classes(table: Table) -> None:
 
 
 def _add_operator(table: Table) -> None:
-    """Both operators start with the same seven arguments."""
+    """Our operators and PyTorch's start with the same seven arguments."""
     count = table[torch.ops.aten.convolution]
-    table[torch.ops.dwconv3d.conv] = lambda inputs, outputs: count((*inputs[:7], 0, 0), outputs)
+    for operator in ops.CONVS:
+        table[operator.overloadpacket] = lambda inputs, outputs: count((*inputs[:7], 0, 0), outputs)
 
 
 def _traced_macs(inputs: Sequence[Any], outputs: Sequence[Any]) -> Counter[str]:

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import torch
-
 from .._flops import count_macs
+from .._operators import ops
 from .._operators.geometry import Ints
 
 
@@ -23,5 +22,5 @@ def register_formulas() -> None:
     """Like torch's formulas for PyTorch's convolution, these leave out the bias."""
     from torch.utils.flop_counter import register_flop_formula
 
-    register_flop_formula(torch.ops.dwconv3d.conv)(_conv_flops)
-    register_flop_formula(torch.ops.dwconv3d.conv_backward)(_backward_flops)
+    register_flop_formula([each.overloadpacket for each in ops.CONVS])(_conv_flops)
+    register_flop_formula([each.overloadpacket for each in ops.BACKWARDS])(_backward_flops)

@@ -4,7 +4,7 @@ Tensors are 5-D with an NCDHW shape. `padding` holds before and after for D, H a
 layer's padding crops, and has its output padding folded in, so an `after` may be negative. A
 gradient that is not needed comes back undefined, that is None, as from PyTorch's backward operator.
 
-Each has an overload `padded`, for other padding than zeros. Its `padding_mode` holds a code for
+Each has a `padded_` form, for other padding than zeros. Its `padding_mode` holds a code for
 each of D, H and W, and its `state` the frames that stand for the padding before D. A call's
 geometry is its arguments from `stride` to `channels_last`, and there `padding_mode` too.
 """
@@ -46,13 +46,13 @@ library.define(
     tags=_TAGS,
 )
 library.define(
-    "conv.padded(Tensor input, Tensor weight, Tensor? bias, int[] stride, SymInt[] padding, "
+    "padded_conv(Tensor input, Tensor weight, Tensor? bias, int[] stride, SymInt[] padding, "
     "int[] dilation, bool transposed, bool channels_last, int[] padding_mode, Tensor? state) "
     "-> Tensor",
     tags=_TAGS,
 )
 library.define(
-    "conv_backward.padded(Tensor grad_output, Tensor? input, Tensor weight, SymInt multiplier, "
+    "padded_conv_backward(Tensor grad_output, Tensor? input, Tensor weight, SymInt multiplier, "
     "SymInt[] input_size, int[] stride, SymInt[] padding, int[] dilation, bool transposed, "
     "bool channels_last, int[] padding_mode, bool need_input, bool need_weight, bool need_bias) "
     "-> (Tensor, Tensor, Tensor)",
@@ -60,8 +60,8 @@ library.define(
 )
 conv = torch.ops.dwconv3d.conv.default
 conv_backward = torch.ops.dwconv3d.conv_backward.default
-CONVS = conv, torch.ops.dwconv3d.conv.padded
-BACKWARDS = conv_backward, torch.ops.dwconv3d.conv_backward.padded
+CONVS = conv, torch.ops.dwconv3d.padded_conv.default
+BACKWARDS = conv_backward, torch.ops.dwconv3d.padded_conv_backward.default
 RAW_CONVS, RAW_BACKWARDS = (tuple(map(raw_call, each)) for each in (CONVS, BACKWARDS))
 
 
@@ -75,7 +75,7 @@ def conv_options(geometry: Sequence[Any], state: Tensor | None = None) -> Sequen
 
 
 def any_conv(*arguments: Any) -> Tensor:
-    """The overload that takes these arguments."""
+    """The form that takes these arguments."""
     return CONVS[is_padded(arguments[3:])](*arguments)
 
 

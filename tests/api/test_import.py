@@ -116,10 +116,11 @@ def test_the_schemas_stay_for_good():
         "int[] output_padding, int? groups, int[] dilation, bool transposed, str data_format, "
         "str padding_mode, int[]? output_size) -> Tensor",
     ]
-    assert [str(operator.padded._schema) for operator in operators[:2]] == [
-        f"dwconv3d::conv.padded(Tensor input, Tensor weight, Tensor? bias, {geometry}, "
+    padded = torch.ops.dwconv3d.padded_conv, torch.ops.dwconv3d.padded_conv_backward
+    assert [str(operator.default._schema) for operator in padded] == [
+        f"dwconv3d::padded_conv(Tensor input, Tensor weight, Tensor? bias, {geometry}, "
         "int[] padding_mode, Tensor? state) -> Tensor",
-        "dwconv3d::conv_backward.padded(Tensor grad_output, Tensor? input, Tensor weight, "
+        "dwconv3d::padded_conv_backward(Tensor grad_output, Tensor? input, Tensor weight, "
         f"SymInt multiplier, SymInt[] input_size, {geometry}, int[] padding_mode, bool need_input, "
         "bool need_weight, bool need_bias) -> (Tensor, Tensor, Tensor)",
     ]

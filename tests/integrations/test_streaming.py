@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import dwconv3d
 from tests.api.twins import trainable, volume
@@ -123,12 +124,22 @@ def test_opcheck(has_state):
     )
     geometry = [1, 1, 1], [2, 0, 1, 1, 1, 1], [1, 1, 1], False, False, [0 if has_state else 1, 2, 3]
     torch.library.opcheck(
-        torch.ops.dwconv3d.conv.padded, (x, weight, None, *geometry, state if has_state else None)
+        torch.ops.dwconv3d.padded_conv, (x, weight, None, *geometry, state if has_state else None)
     )
     torch.library.opcheck(
-        torch.ops.dwconv3d.conv_backward.padded,
+        torch.ops.dwconv3d.padded_conv_backward,
         (state, x, weight, 1, [2, 5, 6], *geometry, True, True, True),
     )
+
+
+def test_flops_are_those_of_zero_padding():
+    def flops(mode):
+        layer = dwconv3d.DepthwiseConv3d(4, 4, 3, padding=1, padding_mode=mode)
+        with FlopCounterMode(display=False) as counter:
+            layer(*trainable([clip()])).sum().backward()
+        return counter.get_total_flops()
+
+    assert flops("reflect") == flops("zeros") == 3 * 2 * 27 * clip().numel()
 
 
 def test_the_function_scripts_with_a_mode():

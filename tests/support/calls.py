@@ -13,13 +13,15 @@ ALL = (True, True, True)
 
 def forward(case, operands, channels_last):
     x, weight, bias, _, state = operands
-    state = [state] if case.padding_mode else []
-    return torch.ops.dwconv3d.conv(x, weight, bias, *case.geometry(channels_last), *state)
+    if case.padding_mode:
+        return torch.ops.dwconv3d.padded_conv(x, weight, bias, *case.geometry(channels_last), state)
+    return torch.ops.dwconv3d.conv(x, weight, bias, *case.geometry(channels_last))
 
 
 def backward(case, operands, channels_last, mask=ALL):
     x, weight, _, dy, _ = operands
-    return torch.ops.dwconv3d.conv_backward(
+    name = "padded_conv_backward" if case.padding_mode else "conv_backward"
+    return getattr(torch.ops.dwconv3d, name)(
         dy,
         x if mask[1] else None,
         weight,

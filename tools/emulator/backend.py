@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from dwconv3d._operators import ops
 from tools.emulator import library
 
 
@@ -46,7 +47,7 @@ class _Emulated(TorchDispatchMode):
             return function(*args, **(kwargs or {}))
         # The operator's meta kernel checks the arguments and shapes the results.
         shapes = function(*map(_meta, args))
-        if function.overloadpacket is torch.ops.dwconv3d.conv:
+        if function in ops.CONVS:
             return self._forward(_poisoned(shapes), *args)
         return self._backward(list(map(_poisoned, shapes)), *args)
 

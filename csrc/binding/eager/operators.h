@@ -30,19 +30,18 @@ inline Options options_of(pybind11::handle values) {
   return options;
 }
 
-// The default overload, then `padded`.
-inline std::array<c10::OperatorHandle, 2> overloads(const char* name) {
-  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-  return {dispatcher.findSchemaOrThrow(name, ""), dispatcher.findSchemaOrThrow(name, "padded")};
+inline c10::OperatorHandle find(const char* name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
 }
 
 inline const c10::OperatorHandle& conv(bool padded = false) {
-  static const auto handles = overloads("dwconv3d::conv");
+  static const std::array handles{find("dwconv3d::conv"), find("dwconv3d::padded_conv")};
   return handles[padded];
 }
 
 inline const c10::OperatorHandle& conv_backward(bool padded = false) {
-  static const auto handles = overloads("dwconv3d::conv_backward");
+  static const std::array handles{find("dwconv3d::conv_backward"),
+                                  find("dwconv3d::padded_conv_backward")};
   return handles[padded];
 }
 

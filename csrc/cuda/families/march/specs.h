@@ -74,7 +74,8 @@ constexpr Spec kList[] = {
     {.outputs = kBoth, .depth_taps = 2, .h = unit(1, 8), .w = unit(1, 2), .registers = 128},
     // one axis of the plane
     {.outputs = kResult, .depth_taps = 3, .h = unit(3, 8), .w = unit(1, 2), .registers = 128},
-    {.outputs = kBoth, .depth_taps = 3, .h = unit(3, 4), .w = unit(1, 2), .registers = 128},
+    {.outputs = kBoth, .depth_taps = 3, .h = unit(3, 4), .w = unit(1, 2), .registers = 128,
+     .is_tight = true},
     {.outputs = kResult, .depth_taps = 3, .h = unit(1, 8), .w = unit(3, 2), .registers = 128},
     {.outputs = kBoth, .depth_taps = 3, .h = unit(1, 4), .w = unit(3, 2), .registers = 128},
     {.outputs = kResult, .depth_taps = 1, .h = unit(5, 8), .w = unit(1, 2), .registers = 96},

@@ -25,6 +25,7 @@ struct MmaSpec {
   int registers;               // a cap for the compiler, so that the planner knows the occupancy
   bool streams_bands = false;  // from shared memory, as they would not fit in registers
   int most_steps = 8;          // of a thread's copies; fewer take fewer registers
+  bool is_tight = false;       // only on sm_90 do its sums fit their cap without skips_rows()
   Boundary boundary = Boundary::kZeros;
 
   constexpr bool maps() const { return boundary == Boundary::kMapped; }
@@ -65,7 +66,9 @@ struct MmaSpec {
   constexpr bool mixes_copies() const { return copies_cells() && w.input_dilation > 1; }
   // Whether dw stops at the filter's last row. The branches also keep the compiler from starting
   // more products than it has registers for.
-  constexpr bool skips_rows() const { return chunks > 2 || h.taps > 7; }
+  constexpr bool skips_rows(bool on_sm90) const {
+    return chunks > 2 || h.taps > 7 || (is_tight && !on_sm90);
+  }
   // Rows of weights that a thread loads at a time.
   constexpr int weight_batch() const { return w.taps > 7 ? 1 : 2; }
 };

@@ -49,7 +49,7 @@ constexpr MmaSpec kMmaSpecs[] = {
     {.outputs = kSums, .d = unit(5, 1), .h = unit(5, 1), .w = unit(5, 2), .chunks = 2,
      .registers = 255},
     {.outputs = kSums, .d = unit(5, 1), .h = unit(5, 1), .w = unit(5, 4), .chunks = 2,
-     .registers = 255},
+     .registers = 255, .is_tight = true},
     {.outputs = kResult, .d = unit(7, 1), .h = unit(7, 1), .w = unit(7, 2), .chunks = 2,
      .registers = 255},
     {.outputs = kSums, .d = unit(4, 1), .h = unit(7, 1), .w = unit(7, 4), .chunks = 2,

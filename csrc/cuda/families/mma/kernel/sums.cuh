@@ -36,7 +36,7 @@ class SumsWarp {
       constexpr MmaSpec kOwn = kSpec;
 #pragma unroll
       for (int index = 0; index < kOwn.tap_rows(i); index += 2) {
-        if (kOwn.skips_rows() && index > 0 && index >= p.map.axes[1].taps) break;
+        if (kOwn.skips_rows(kArchitecture == 90) && index > 0 && index >= p.map.axes[1].taps) break;
 #pragma unroll
         for (int chunk = 0; chunk < kChunks; chunk += kChunkBatch)
           meet_rows(p, source, kPhase, i, index, chunk);
