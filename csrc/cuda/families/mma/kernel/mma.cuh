@@ -93,14 +93,14 @@ mma(DWCONV3D_PARAM MmaParams p, DWCONV3D_PARAM Buffers buffers) {
     }
     if (p.result.piece_bytes == 8) [[likely]] {
       copy_pieces.template operator()<8, 8>();
-    } else if constexpr (!kCopiesCells) {
+    } else if (!kCopiesCells || p.result.piece_bytes == 4) {
       copy_pieces.template operator()<4, 4>();
-    } else if (p.result.piece_bytes == 4) {
-      copy_pieces.template operator()<4, 4>();
-    } else if (kSpec.mixes_copies() && p.source.piece_bytes == 4) {
-      copy_pieces.template operator()<4, 2>();
-    } else {
-      copy_pieces.template operator()<2, 2>();
+    } else if constexpr (kCopiesCells) {
+      if (kSpec.mixes_copies() && p.source.piece_bytes == 4) {
+        copy_pieces.template operator()<4, 2>();
+      } else {
+        copy_pieces.template operator()<2, 2>();
+      }
     }
     commit_copies();
 
