@@ -14,7 +14,15 @@ from torch.compiler import is_dynamo_compiling
 from ._operators import fallback, internals, ops
 from ._operators.geometry import Ints
 from ._operators.internals import below_autograd, in_dual_level, nothing_intercepts, primal
-from ._operators.ops import RAW_BACKWARDS, RAW_CONVS, Gradients, conv_options, is_padded
+from ._operators.ops import (
+    Gradients,
+    conv_options,
+    is_padded,
+    raw_conv,
+    raw_conv_backward,
+    raw_padded_conv,
+    raw_padded_conv_backward,
+)
 
 # The caller's reverse and forward grad modes. They are given only under torch.func, where the
 # levels below this one must see them, and autograd.Function turns both off.
@@ -129,8 +137,13 @@ def _state_gradients(
     return dx, None if dw is None else dw.to(weight.dtype), db, d_state
 
 
-def _launch_backward(*arguments: Any) -> Gradients:
-    return launch(RAW_BACKWARDS[is_padded(arguments[5:-3])], None, *arguments)
+def _launch_conv(*arguments: Any, modes: GradModes = None) -> Tensor:
+    return launch(raw_padded_conv if is_padded(arguments[3:]) else raw_conv, modes, *arguments)
+
+
+def _launch_backward(*arguments: Any, modes: GradModes = None) -> Gradients:
+    padded = is_padded(arguments[5:-3])
+    return launch(raw_padded_conv_backward if padded else raw_conv_backward, modes, *arguments)
 
 
 class DepthwiseConv3dFunction(torch.autograd.Function):
@@ -172,7 +185,7 @@ class DepthwiseConv3dFunction(torch.autograd.Function):
         *padded: Any,
     ) -> Tensor:
         options = (stride, padding, dilation, transposed, channels_last, *padded)
-        output = launch(RAW_CONVS[bool(padded)], modes, input, weight, bias, *options)
+        output = _launch_conv(input, weight, bias, *options, modes=modes)
         state = padded[1] if padded and padded[1] is not None and padding[0] > 0 else None
         needs = ctx.needs_input_grad
         ctx.geometry, ctx.has_state = options[:6], state is not None
@@ -226,9 +239,7 @@ class DepthwiseConv3dGradients(torch.autograd.Function):
     ) -> Gradients:
         *options, modes = rest
         ctx.sizes, ctx.geometry, ctx.mask = options[:2], options[2:-3], options[-3:]
-        gradients = launch(
-            RAW_BACKWARDS[is_padded(ctx.geometry)], modes, dy, input, weight, *options
-        )
+        gradients = _launch_backward(dy, input, weight, *options, modes=modes)
         has_dx, has_dw, _ = ctx.mask
         need_dy, need_input, need_weight = ctx.needs_input_grad[:3]
         ctx.set_materialize_grads(False)
@@ -311,7 +322,7 @@ for _conv, _backward in zip(ops.CONVS, ops.BACKWARDS, strict=True):
 def eager_conv(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     """`ops.any_conv` for plain tensors when nothing intercepts, without its Python kernel."""
     if not (torch.is_grad_enabled() or in_dual_level()) or torch.is_inference_mode_enabled():
-        return launch(RAW_CONVS[is_padded(options)], None, input, weight, bias, *options)
+        return _launch_conv(input, weight, bias, *options)
     alive = internals.unwrap_if_dead
     arguments = _with_snapshots(
         alive(input), alive(weight), bias if bias is None else alive(bias), *options

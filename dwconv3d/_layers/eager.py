@@ -17,6 +17,7 @@ class Recipe(NamedTuple):
     batched: bool
     ndhwc: bool
     dtypes: Sequence[torch.dtype]  # of input, weight and bias
+    copies_input: bool  # unless it is a leaf that requires a gradient
     copies_weight: bool
     geometry: Sequence[Any]  # and with a padding mode, None for the state
     is_recorded: bool  # by autograd
@@ -36,12 +37,11 @@ def recipe_for(
     operands = steps.operands(posed.input, weight, bias)
     recording = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
     needs = [recording and flag for flag in requires_grad]
-    if posed.padding_mode and needs[1] and _autograd.needs_snapshot(input):
-        return None
     return Recipe(
         posed.batched,
         posed.ndhwc,
         [tensor.dtype for tensor in operands if tensor is not None],
+        bool(posed.padding_mode) and needs[1] and _autograd.needs_snapshot(input),
         autocast.needs_copy(weight, operands[0].dtype, operands[1].dtype, needs[0]),
         posed.options(weight),
         any(needs),

@@ -60,9 +60,12 @@ library.define(
 )
 conv = torch.ops.dwconv3d.conv.default
 conv_backward = torch.ops.dwconv3d.conv_backward.default
-CONVS = conv, torch.ops.dwconv3d.padded_conv.default
-BACKWARDS = conv_backward, torch.ops.dwconv3d.padded_conv_backward.default
-RAW_CONVS, RAW_BACKWARDS = (tuple(map(raw_call, each)) for each in (CONVS, BACKWARDS))
+padded_conv = torch.ops.dwconv3d.padded_conv.default
+padded_conv_backward = torch.ops.dwconv3d.padded_conv_backward.default
+CONVS = conv, padded_conv
+BACKWARDS = conv_backward, padded_conv_backward
+raw_conv, raw_padded_conv = map(raw_call, CONVS)
+raw_conv_backward, raw_padded_conv_backward = map(raw_call, BACKWARDS)
 
 
 def is_padded(geometry: Sequence[Any]) -> bool:
@@ -76,11 +79,11 @@ def conv_options(geometry: Sequence[Any], state: Tensor | None = None) -> Sequen
 
 def any_conv(*arguments: Any) -> Tensor:
     """The form that takes these arguments."""
-    return CONVS[is_padded(arguments[3:])](*arguments)
+    return (padded_conv if is_padded(arguments[3:]) else conv)(*arguments)
 
 
 def any_backward(*arguments: Any) -> Gradients:
-    return BACKWARDS[is_padded(arguments[5:-3])](*arguments)
+    return (padded_conv_backward if is_padded(arguments[5:-3]) else conv_backward)(*arguments)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -80,7 +80,7 @@ class _PythonRouter:
         @internals.left_uncompiled
         def forward_kernel(keys: Any, *arguments: Any) -> Any:
             if self._applies(keys, arguments[0], arguments[8]):
-                results = self._run(ops.RAW_CONVS[0], arguments[:3], forward(*arguments[:9]))
+                results = self._run(ops.raw_conv, arguments[:3], forward(*arguments[:9]))
                 if results:
                     return results[0]
             return internals.pass_on(pytorch_forward, keys, arguments)
@@ -89,7 +89,7 @@ class _PythonRouter:
         def backward_kernel(keys: Any, *arguments: Any) -> Any:
             if self._applies(keys, arguments[1], arguments[9]):
                 route = backward(*arguments[:3], *arguments[4:10], *arguments[10])
-                if results := self._run(ops.RAW_BACKWARDS[0], arguments[:3], route):
+                if results := self._run(ops.raw_conv_backward, arguments[:3], route):
                     return results
             return internals.pass_on(pytorch_backward, keys, arguments)
 

@@ -155,8 +155,9 @@ def test_channels_beyond_a_grid_dimension(backend, channels_last):
     few, many = make_layer((1, 29, 1, 2, 2), 3), make_layer((1, LONG, 1, 2, 2), 3)
 
     def repeated(tensors):
+        kind, tensors = type(tensors), tensors[:4]
         axes = (1 if tensor.shape[0] == 1 else 0 for tensor in tensors)
-        return type(tensors)(
+        return kind(
             *(torch.cat([t] * (LONG // 29), axis) for t, axis in zip(tensors, axes, strict=True))
         )
 

@@ -29,7 +29,10 @@ def test_it_loads_and_trains(name):
         for each, optimizer in zip((model, stock), optimizers, strict=True):
             each(example()).square().mean().backward()
             optimizer.step()
-    assert names.count("dwconv3d::conv_backward") >= 3
+    assert (
+        sum(name in ("dwconv3d::conv_backward", "dwconv3d::padded_conv_backward") for name in names)
+        >= 3
+    )
     torch.testing.assert_close(step(model, example()), step(stock, example()))
     torch.testing.assert_close(dict(model.state_dict()), dict(stock.state_dict()))
 

@@ -19,6 +19,7 @@ class Recipe {
       : batched_(fields.attr("batched").cast<bool>()),
         ndhwc_(fields.attr("ndhwc").cast<bool>()),
         dtypes_(fields.attr("dtypes").cast<std::vector<at::ScalarType>>()),
+        copies_input_(fields.attr("copies_input").cast<bool>()),
         copies_weight_(fields.attr("copies_weight").cast<bool>()),
         is_recorded_(fields.attr("is_recorded").cast<bool>()),
         convolution_{options_of(fields.attr("geometry")), fields.attr("keeps_input").cast<bool>(),
@@ -26,6 +27,7 @@ class Recipe {
 
   at::Tensor run(std::array<at::Tensor, 3> operands) const {
     auto& [input, weight, bias] = operands;
+    if (copies_input_ && !(input.is_leaf() && input.requires_grad())) input = input.clone();
     if (!batched_) input = input.unsqueeze(0);
     if (ndhwc_) input = input.permute({0, 4, 1, 2, 3});
     for (size_t i = 0; i < dtypes_.size(); ++i) {
@@ -51,6 +53,7 @@ class Recipe {
   bool batched_;
   bool ndhwc_;
   std::vector<at::ScalarType> dtypes_;
+  bool copies_input_;
   bool copies_weight_;
   bool is_recorded_;
   Convolution convolution_;

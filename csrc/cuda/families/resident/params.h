@@ -17,7 +17,7 @@ constexpr int kResidentRowCount = sizeof(kResidentRows) / sizeof(StencilAxis);
 constexpr int kDenseTaps = 7;
 constexpr int kResidentThreads = 512;  // at most
 constexpr int resident_registers(const StencilAxis& w) {
-  return w.taps > 15 ? 128 : w.tile > 8 ? 96 : 72;
+  return w.taps > 15 ? 128 : w.tile > 8 ? 96 : w.taps > kDenseTaps ? 80 : 72;
 }
 
 // The rows of a block's part of a tensor. In shared memory they are float32, in chunks of four
