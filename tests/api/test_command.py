@@ -148,8 +148,12 @@ def test_the_check_fails_if_a_device_has_tensor_cores_and_they_did_not_run(monke
     assert "NOT CHECKED: no tensor cores ran" in capsys.readouterr().out
 
 
-def emulator_plans(device, dtype, shape, weight_shape, geometry, mask, gpu=library.H100):
-    fields = library.raw_fields(shape, weight_shape, geometry, dtype, dtype, mask)
+def emulator_plans(
+    device, dtype, shape, weight_shape, geometry, mask, _=True, has_state=False, gpu=library.H100
+):
+    fields = library.raw_fields(
+        shape, weight_shape, geometry, dtype, dtype, mask, has_state and mask is None
+    )
     return library.plans(fields, gpu)
 
 
@@ -157,10 +161,10 @@ def planned(plans, cases, pick):
     """Each plan that `pick` takes, with its dtype and layout."""
     for case, dtype, last in itertools.product(cases, ops.DTYPES, (False, True)):
         seen = set()
-        call = (torch.device("cpu"), dtype, case.shape, case.weight_shape, (*case.geometry, last))
+        call = (torch.device("cpu"), dtype, case.shape, case.weight_shape, case.in_layout(last))
         with check.tensor_cores(True):
             for mask in check._PASSES:
-                for plan in pick(plans(*call, mask), seen):
+                for plan in pick(plans(*call, mask, True, case.has_state), seen):
                     yield plan, dtype, last
 
 

@@ -100,6 +100,8 @@ struct Spec {
   // count of vectors in all, so that neighbouring filters fall in different banks.
   constexpr int weight_plane() const { return round_up(plane_taps(), 4); }
   constexpr int weight_pitch() const { return (depth_taps * weight_plane() / 4 | 1) * 4; }
+  // Of a worker. An odd count of floats puts neighbours in different banks.
+  constexpr int carry_bytes() const { return (h.tile * w.tile | 1) * 4; }
   // Rows of weights that a thread loads at a time.
   constexpr int weight_batch() const { return std::min(ceil_div(depth_taps * h.taps, 7), 4); }
   // Depth taps whose sums a block adds up together, which bounds the scratch.

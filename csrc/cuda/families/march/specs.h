@@ -206,7 +206,7 @@ constexpr Spec kList[] = {
      .boundary = kMapped},
     // the gradients under replicate and reflect
     {.outputs = kBoth, .depth_taps = 3, .h = unit(3, 7), .w = unit(3, 2), .registers = 255,
-     .boundary = kFolded},
+     .half_only = true, .boundary = kFolded},
     {.outputs = kBoth, .depth_taps = 3, .h = unit(3, 4), .w = unit(3, 2), .registers = 255,
      .boundary = kFolded},
     {.outputs = kBoth, .depth_taps = 3, .h = unit(3, 7), .w = unit(3, 2), .registers = 255,

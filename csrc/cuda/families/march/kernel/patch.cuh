@@ -32,7 +32,7 @@ struct Patch {
     constexpr int kStart = kAccess.start + kHalo, kEnd = smaller(kStart + kAccess.count, kColumns);
     Bits<kAccess.count * kBytesOf<T>> bits;
     if constexpr (kMapped) {
-      bits = shared_load<kBytesOf<T>>(rows[i] + opaque(columns[kFirst] + stage));
+      bits = shared_load_at<kBytesOf<T>>(opaque(rows[i]) + columns[kFirst], stage);
     } else if constexpr (kVector == 1) {
       bits = shared_load_at<kBytesOf<T>>(rows[i], stage + kFirst * tile.worker_columns.cell_stride);
     } else {

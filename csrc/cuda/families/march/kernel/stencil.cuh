@@ -198,7 +198,10 @@ class Stencil {
       top -= h_.shift;
       left -= w_.shift;
       offset -= h_.shift * p.result.row.stride + w_.shift * p.result.column.stride;
-      own_rows_ = opaque(bits<kRows>([&](int i) { return h_.owns(top + i); }));
+      const bool stores = place.busy && sibling_of(p, thread_index()) == 0;
+      own_results_ = opaque(bits<kRows * kColumns>([&](int i) {
+        return stores && h_.owns(top + i / kColumns) && w_.owns(left + i % kColumns);
+      }));
     }
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
@@ -360,12 +363,12 @@ class Stencil {
   }
 
   DWCONV3D_INLINE void carry(const MarchParams& p, int flags) {
-    int at = p.carry + opaque(thread_index()) * 4;
+    const int first = p.carry + opaque(thread_index()) * kSpec.carry_bytes();
     for_tile([&](int i, int j) {
       float& result = accumulators_[kDepthTaps - 1][i][j];
+      const int at = first + (i * kColumns + j) * 4;
       if ((flags & kAddsCarry) != 0) result += load_float(at);
       store_float(at, result, (flags & kKeepsCarry) != 0);
-      at += thread_count() * 4;
     });
   }
 
@@ -389,21 +392,24 @@ class Stencil {
 
   DWCONV3D_INLINE void store_tile(const MarchParams& p, int stage, bool wanted) const {
     const Tile& tile = p.result;
+    const uint32_t own = kFolding ? opaque(own_results_) : 0;
     int row = result_at_;
 #pragma unroll
     for (int i = 0; i < kRows; ++i, row += tile.worker_rows.cell_stride) {
       float values[kColumns];
-      const bool is_own = wanted && (!kFolding || (own_rows_ >> i & 1) != 0);
+      const auto is_own = [&](int j) {
+        return kFolding ? (own >> (i * kColumns + j) & 1) != 0 : wanted && tile_.keep[j] != 0;
+      };
 #pragma unroll
       for (int j = 0; j < kColumns; ++j) {
         values[j] = is_reached(i, j) ? accumulators_[kDepthTaps - 1][i][j] : bias_;
         if constexpr (!kSpec.vectors) {
           shared_store_at(row, stage + j * tile.worker_columns.cell_stride,
-                          to_bits<T, 1>(&values[j]), is_own && tile_.keep[j] != 0);
+                          to_bits<T, 1>(&values[j]), is_own(j));
         }
       }
       if constexpr (kSpec.vectors)
-        shared_store(row + stage, to_bits<T, kColumns>(values), is_own && tile_.keep[0] != 0);
+        shared_store(row + stage, to_bits<T, kColumns>(values), is_own(0));
     }
   }
 
@@ -412,7 +418,7 @@ class Stencil {
       window_;
   Patch<T, kRows, kColumns, kSpec.vectors ? kColumns : 1, 0> tile_;
   FoldingWorker<kPlaneFolds> h_, w_;
-  uint32_t own_rows_;     // of results
+  uint32_t own_results_;
   uint32_t own_sources_;  // rows, and from bit 16 on columns
   int result_at_;
   int weights_at_;

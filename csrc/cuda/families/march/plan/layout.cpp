@@ -337,7 +337,7 @@ int map_shared_memory(const Spec& spec, int threads, bool several_rounds, MarchP
         take(several_rounds * p.filters * (spec.depth_taps * spec.plane_taps() + 1) * 4);
   }
   p.weights = take(spec.has_result() ? p.filters * spec.weight_pitch() * 4 : 0);
-  p.carry = take(p.map.axes[0].folds ? spec.h.tile * spec.w.tile * threads * 4 : 0);
+  p.carry = take(p.map.axes[0].folds ? threads * spec.carry_bytes() : 0);
   return p.ticks = end;
 }
 

@@ -55,7 +55,6 @@ mma(DWCONV3D_PARAM MmaParams p, DWCONV3D_PARAM Buffers buffers) {
   constexpr MmaSpec kSpec = kMmaSpecs[kIndex];
   constexpr StencilAxis kD = kSpec.d;
   constexpr bool kResult = kSpec.has_result(), kSums = kSpec.has_sums();
-  constexpr bool kMaps = kSpec.maps(), kCopiesCells = kSpec.copies_cells();
   constexpr int kLookahead = kSpec.lookahead();
   using ResultStream = TileStream<kSpec.result_steps(), kSpec.h.tile>;
 
@@ -93,14 +92,12 @@ mma(DWCONV3D_PARAM MmaParams p, DWCONV3D_PARAM Buffers buffers) {
     }
     if (p.result.piece_bytes == 8) [[likely]] {
       copy_pieces.template operator()<8, 8>();
-    } else if (!kCopiesCells || p.result.piece_bytes == 4) {
+    } else if (!kSpec.copies_cells() || p.result.piece_bytes == 4) {
       copy_pieces.template operator()<4, 4>();
-    } else if constexpr (kCopiesCells) {
-      if (kSpec.mixes_copies() && p.source.piece_bytes == 4) {
-        copy_pieces.template operator()<4, 2>();
-      } else {
-        copy_pieces.template operator()<2, 2>();
-      }
+    } else if (kSpec.mixes_copies() && p.source.piece_bytes == 4) {
+      copy_pieces.template operator()<4, 2>();
+    } else {
+      copy_pieces.template operator()<2, 2>();
     }
     commit_copies();
 
@@ -142,8 +139,7 @@ mma(DWCONV3D_PARAM MmaParams p, DWCONV3D_PARAM Buffers buffers) {
     constexpr int kPhase = decltype(phase)::value;
     constexpr bool kDrains = kResult && (kPhase - kD.taps) % kD.stride == 0;
     wait_for_copies<kLookahead - 1>();
-    if constexpr (kMaps)
-      source.fill_edge(input + p.stage_bytes == p.results ? 0 : input + p.stage_bytes);
+    source.fill_edge(input + p.stage_bytes == p.results ? 0 : input + p.stage_bytes);
     barrier();
     queue |= copy(kPhase + kLookahead, input, kDrains ? &result : nullptr, output)
              << kLookahead * kTickFlagBits;
@@ -170,7 +166,7 @@ mma(DWCONV3D_PARAM MmaParams p, DWCONV3D_PARAM Buffers buffers) {
   }
   const bool has_filters = warp.group << p.group_bits < block.filters;  // or its bands are unset
   if (kResult && has_filters && results.is_spoilt() && buffers.result != nullptr) [[unlikely]]
-    repair_results<T, kMaps>(p, buffers, kSpec.h.tile, kSpec.strips() * kChunkCells);
+    repair_results<T, kSpec.maps()>(p, buffers, kSpec.h.tile, kSpec.strips() * kChunkCells);
 }
 
 }  // namespace dwconv3d::cuda

@@ -31,6 +31,7 @@ class PaddedStream : TileStream<kSteps, kRows> {
 
   DWCONV3D_INLINE bool has_plane() const { return has_plane_; }
 
+  // These instances never copy single cells.
   template <int kBytes>
   DWCONV3D_INLINE void fetch(int piece, int stage) const {
     int x = first_column_;
@@ -43,8 +44,8 @@ class PaddedStream : TileStream<kSteps, kRows> {
     int to = shared_ + stage + piece * tile_.piece_pitch;
 #pragma unroll
     for (int i = 0; i < kSteps; ++i, to += tile_.step_pitch) {
-      copy_async_or_zeros<kBytes>(to, moved(first, rows_[i], tile_.axes[1].stride), own & 1 << i,
-                                  inside & 1 << i);
+      copy_async_or_zeros<larger(kBytes, 4)>(to, moved(first, rows_[i], tile_.axes[1].stride),
+                                             own & 1 << i, inside & 1 << i);
     }
   }
 

@@ -79,6 +79,9 @@ class TileStream {
     }
   }
 
+  // Zeros need nothing once the copies have landed.
+  DWCONV3D_INLINE void fill_edge(int /*stage*/) const {}
+
   // The two halves of a copy from a stage to the tensor.
   template <int kBytes>
   DWCONV3D_INLINE Piece<kBytes> read(int piece, int stage) const {
