@@ -22,14 +22,15 @@ def _cache_filler() -> Tensor:
     return torch.ones(max(4 * size, 256 << 20) // 4, device="cuda")
 
 
-def _capture(work: Work) -> torch.cuda.CUDAGraph:
+def _capture(work: Work, previous: torch.cuda.CUDAGraph | None) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(_capture_stream()):
-        work()  # Libraries set up their handles and workspaces stream by stream.
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()  # During a capture, cached blocks cannot be given back.
-        graph.capture_begin()
+        if previous is None:
+            work()  # Libraries set up their handles and workspaces stream by stream.
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()  # During a capture, cached blocks cannot be given back.
+        graph.capture_begin(pool=previous.pool() if previous else None)
         try:
             work()
         finally:
@@ -39,8 +40,22 @@ def _capture(work: Work) -> torch.cuda.CUDAGraph:
 
 def graph_seconds(work: Work, budget: float) -> float:
     """The median GPU time of a captured call's replay, each on a cold L2."""
+    return _replay_seconds(_capture(work, None), budget)
+
+
+class GraphSeries:
+    """A quicker `graph_seconds` for calls that have run before, and can share their memory."""
+
+    def __init__(self) -> None:
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, work: Work, budget: float) -> float:
+        self._graph = _capture(work, self._graph)
+        return _replay_seconds(self._graph, budget)
+
+
+def _replay_seconds(graph: torch.cuda.CUDAGraph, budget: float) -> float:
     filler = _cache_filler()
-    graph = _capture(work)
 
     def replays(count: int) -> list[float]:
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
@@ -55,7 +70,7 @@ def graph_seconds(work: Work, budget: float) -> float:
         return [start.elapsed_time(end) / 1e3 for start, end in events]
 
     (first,) = replays(1)  # It also uploads the graph.
-    count = min(MOST_REPLAYS, max(2, int(budget / max(first, 1e-6))))
+    count = min(MOST_REPLAYS, max(3, int(budget / max(first, 1e-6))))
     return statistics.median_low(replays(count))
 
 

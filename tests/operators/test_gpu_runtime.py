@@ -21,7 +21,8 @@ def both_passes(layer, operands, channels_last):
 
 def overwrite(destinations, sources):
     for destination, source in zip(destinations, sources, strict=True):
-        destination.copy_(source)
+        if destination is not None:
+            destination.copy_(source)
 
 
 @each_layout
