@@ -38,7 +38,7 @@ def with_progress(pieces: Sequence[T], minutes: float | None) -> Iterator[tuple[
 def write_json(path: Path | None, document: dict[str, object]) -> None:
     if path is not None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(document, indent=1) + "\n")
+        path.write_text(json.dumps(document) + "\n")
 
 
 class Table:
