@@ -102,7 +102,7 @@ def with_table(text: str, capability: int, note: str, values: dict[str, float]) 
 
 
 def refit(path: Path, tables: Path, ablate: bool = False) -> float:
-    """Returns the mean loss. The file's `unseen` terms are those that its times cannot show."""
+    """Returns the mean loss."""
     document, text = json.loads(path.read_text()), tables.read_text()
     times, table = Times(document), nearest_table(text, document["capability"])
     if list(table) != times.terms:
@@ -110,7 +110,7 @@ def refit(path: Path, tables: Path, ablate: bool = False) -> float:
     if (layers := len({call["layer"] for call in times.calls})) < LEAST_LAYERS:
         raise SystemExit(f"{path} has {layers} layers, and a fit needs {LEAST_LAYERS}")
     start = np.array(list(table.values()))
-    free = times.counts.any(0) & ~np.isin(times.terms, document.get("unseen", []))
+    free = np.count_nonzero(times.counts, axis=0) > 0
     fitted = times.fit(start, free, np.ones(len(times.calls), bool))
     losses = times.held_out_losses(fitted, free)
 
@@ -128,8 +128,6 @@ def refit(path: Path, tables: Path, ablate: bool = False) -> float:
         print("The table stays, as the fit chooses worse plans.")
         return float(before)
     note = f"{document['source']}. The mean loss on held-out layers is {losses.mean():.1%}."
-    if unseen := document.get("unseen"):
-        note += f" Not fitted: {', '.join(unseen)}."
     values = dict(zip(times.terms, fitted.tolist(), strict=True))
     tables.write_text(with_table(text, document["capability"], note, values))
     return float(losses.mean())

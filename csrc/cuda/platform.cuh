@@ -210,7 +210,8 @@ DWCONV3D_INLINE void global_store(void* to, const Bits<kBytes>& bits, bool wante
 }
 
 // Starts a copy into shared memory, which the calling thread sees after wait_for_copies(), and
-// other threads after a barrier behind that. Before sm_80 it is an ordinary load and store.
+// other threads after a barrier behind that. L2 fetches the whole line, as a neighbouring block
+// soon wants the rest. Before sm_80 it is an ordinary load and store.
 template <int kBytes>
 DWCONV3D_INLINE void copy_async(int offset, const void* from, bool wanted) {
   static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16);
@@ -219,7 +220,7 @@ DWCONV3D_INLINE void copy_async(int offset, const void* from, bool wanted) {
   const size_t source = __cvta_generic_to_global(from);
 #define DWCONV3D_COPY(cache)                                             \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async." cache \
-               ".shared.global [%0], [%1], %2;}" ::"r"(to),              \
+               ".shared.global.L2::128B [%0], [%1], %2;}" ::"r"(to),     \
                "l"(source), "n"(kBytes), "r"(static_cast<int>(wanted))   \
                : "memory")
   if constexpr (kBytes == 16) {  // the only size that may bypass L1
@@ -241,7 +242,8 @@ DWCONV3D_INLINE void copy_async_or_zeros(int offset, const void* from, uint32_t 
 #if __CUDA_ARCH__ >= 800
   asm volatile(
       "{.reg .pred p, q; setp.ne.b32 p, %3, 0; setp.eq.b32 q, %4, 0;"
-      "@p cp.async.ca.shared.global [%0], [%1], %2, q;}" ::"r"(detail::shared_address(offset)),
+      "@p cp.async.ca.shared.global.L2::128B [%0], [%1], %2, q;}" ::"r"(
+          detail::shared_address(offset)),
       "l"(__cvta_generic_to_global(from)), "n"(kBytes), "r"(wanted), "r"(exists)
       : "memory");
 #endif

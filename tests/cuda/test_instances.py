@@ -120,6 +120,22 @@ def test_a_block_with_several_items(layer, channels_last):
     check_every_plan(emulated_plans(gpu), "cpu", layer, torch.float32, channels_last)
 
 
+@pytest.mark.parametrize("family", ["march", "mma"])
+@pytest.mark.parametrize("kernel", [3, (9, 3, 3)], ids=str)
+def test_a_large_layer_takes_its_tiles_before_its_filters(family, kernel):
+    gpu = library.Gpu(sms=1)
+
+    def inner_groups(layer):
+        plans = library.plans(library.call_fields(layer, torch.bfloat16, False, ALL), gpu)
+        launches = [launch for plan in plans for launch in plan.launches]
+        return {launch.figures["inner_groups"] for launch in launches if launch.family == family}
+
+    small, large = (make_layer((1, 11, depth, 40, 72), kernel) for depth in (2, 7))
+    assert max(inner_groups(small)) > 1
+    assert inner_groups(large) == {1}
+    check_every_plan(emulated_plans(gpu, family=family), "cpu", large, torch.bfloat16, False)
+
+
 @each_layout
 @pytest.mark.parametrize("multiplier", [2, 3, 5, 8, 17, 32])
 @pytest.mark.parametrize(("stride", "transposed"), [(1, False), (2, False), (2, True)])

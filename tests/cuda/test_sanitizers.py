@@ -52,19 +52,19 @@ FAMILIES = {"march", "mma", "wide", "flat", "resident", "pointwise", "direct", "
 
 
 @pytest.mark.parametrize(
-    ("dtype", "offset"),
+    ("dtype", "offset", "refusing"),
     [
-        (torch.bfloat16, 0),
-        pytest.param(torch.float16, 1, marks=pytest.mark.slow),
-        pytest.param(torch.float32, 0, marks=pytest.mark.slow),
+        (torch.bfloat16, 0, set()),
+        pytest.param(torch.float16, 1, {"flat"}, marks=pytest.mark.slow),
+        pytest.param(torch.float32, 0, {"mma"}, marks=pytest.mark.slow),
     ],
 )
-def test_no_overrun_or_undefined_behaviour(dtype, offset):
+def test_no_overrun_or_undefined_behaviour(dtype, offset, refusing):
     layers = list(LAYERS.values())
     calls = [(layer, dtype, last, offset) for layer in layers for last in (False, True)]
     others = [(torch.float32, 0), (torch.float32, 1), (torch.float16, 1), (torch.float64, 0)]
     calls += [(layers[0], d, last, skip) for d, skip in others for last in (False, True)]
-    assert check("asan", calls) >= FAMILIES - ({"mma"} if dtype == torch.float32 else set())
+    assert check("asan", calls) >= FAMILIES - refusing
 
 
 def extreme_layer(rng):

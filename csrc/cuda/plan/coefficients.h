@@ -13,34 +13,36 @@ struct Coefficients {
 
 // clang-format off
 constexpr Coefficients kCoefficients[] = {
-    // Fitted to simulated times of an H100, not to a GPU's. The mean loss on held-out layers is
-    // 1.9%. Not fitted: serial.repeated_sectors.
+    // Measured on NVIDIA H100 80GB HBM3, torch 2.11.0+cu130, cuDNN 91900. The mean loss on held-out
+    // layers is 2.8%.
     {90, {
-        5.56e+03,  // serial.launch
-        1.17,      // serial.setup
-        1.03,      // serial.setup_turns
-        5.46e+03,  // serial.finish
-        0.315,     // serial.finish_terms
-        1.2,       // serial.repeated_sectors
-        0.843,     // issue.fmas
-        0.397,     // issue.fused_fmas
-        0.83,      // issue.mmas
-        2.22,      // issue.accesses
-        1.69,      // issue.moves
-        8.23,      // issue.copies
-        5.65,      // issue.branches
-        36.4,      // issue.barriers
-        10.2,      // chain.setup
-        10.6,      // chain.mmas
-        1.61,      // chain.moves
-        27.7,      // chain.branches
-        471,       // chain.barriers
-        829,       // chain.waits
-        0.626,     // chain.wavefronts
-        1.16,      // chain.fmas
-        1.01,      // shared.wavefronts
-        0.871,     // dram.cycles
-        451,       // latency.waits
+        6.41e+03,  // serial.launch
+        5.07,      // serial.setup
+        0.229,     // serial.setup_turns
+        5.78e+03,  // serial.finish
+        0.204,     // serial.finish_terms
+        1.28e+03,  // serial.last_wave
+        0.433,     // serial.repeated_sectors
+        0.987,     // issue.fmas
+        0.236,     // issue.fused_fmas
+        0.703,     // issue.mmas
+        1.18,      // issue.accesses
+        1.62,      // issue.moves
+        16,        // issue.copies
+        5.88,      // issue.branches
+        44.8,      // issue.barriers
+        8.05,      // chain.setup
+        14.5,      // chain.mmas
+        2.73,      // chain.moves
+        22.7,      // chain.branches
+        400,       // chain.barriers
+        822,       // chain.waits
+        0.688,     // chain.wavefronts
+        1.2,       // chain.fmas
+        1.11,      // shared.wavefronts
+        0.948,     // dram.cycles
+        0.311,     // dram.spans
+        730,       // latency.waits
     }},
 };
 // clang-format on

@@ -8,6 +8,13 @@
 
 namespace dwconv3d::cuda {
 
+// In a layer of twice L2's size, a halo is found there only if the tiles that share it run at about
+// the same time. With channels last, it matters more that neighbouring filters do.
+int inner_groups(const Task& task, const Device& device, int groups) {
+  constexpr double kLargeBytesPerSm = 750e3;
+  return !task.map.channels_last && task.bytes() > kLargeBytesPerSm * device.sms ? 1 : groups;
+}
+
 Reduction plan_reduction(int filters, int ranks, int values, int threads) {
   // Teams are as large as threads go round.
   const int teams = filters * ceil_div(values, kTeamValues), filter_pitch = ranks | 1;

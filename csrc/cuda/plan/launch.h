@@ -88,6 +88,9 @@ void with_narrow_type(const Launch& launch, Body body) {
   });
 }
 
+// Of its `groups` of filters, how many a launch takes before the next tile. See block_order.h.
+int inner_groups(const Task& task, const Device& device, int groups);
+
 // For `ranks` terms of each of a filter's `values`.
 Reduction plan_reduction(int filters, int ranks, int values, int threads);
 

@@ -15,11 +15,13 @@ constexpr int kSchedulers = 4;
 struct Load : Demand {
   double blocks;
   double waves;
+  double vacancy;      // the part of its last wave that is empty, if it has several
   double turns;        // warps that its busiest scheduler runs in all
   double first_turns;  // and in the first wave
   double fma_cycles;   // of a warp's instruction
   double mma_cycles;
   double dram_cycles;
+  double span_cycles;  // of one sector for each span
   double repeated_sectors;
   double finish_terms;
 };
@@ -38,7 +40,9 @@ constexpr std::array<Definition, kTermCount> kDefinitions{{
     {{kSerial, "setup_turns"}, COUNT(l.setup * l.first_turns)},
     {{kSerial, "finish"}, COUNT(l.finish_terms > 0)},
     {{kSerial, "finish_terms"}, COUNT(l.finish_terms)},
-    // Halos and partly used sectors. A simulation serves them all from L2, but a real one can miss.
+    // Too few blocks are left to hide the latency of memory.
+    {{kSerial, "last_wave"}, COUNT(l.overlapped_waits * l.vacancy)},
+    // Halos and partly used sectors.
     {{kSerial, "repeated_sectors"}, COUNT(l.repeated_sectors)},
     {{kIssue, "fmas"}, COUNT(l.fmas * l.turns * l.fma_cycles)},
     {{kIssue, "fused_fmas"}, COUNT(l.fused_fmas * l.turns)},
@@ -58,6 +62,8 @@ constexpr std::array<Definition, kTermCount> kDefinitions{{
     {{kChain, "fmas"}, COUNT(l.fmas * l.turns)},
     {{kShared, "wavefronts"}, COUNT(l.wavefronts * l.blocks)},
     {{kDram, "cycles"}, COUNT(l.dram_cycles)},
+    // A span seldom fills its first and last lines.
+    {{kDram, "spans"}, COUNT(l.span_cycles)},
     {{kLatency, "waits"}, COUNT(l.overlapped_waits * l.waves)},
 }};
 #undef COUNT
@@ -74,15 +80,18 @@ Load load_of(const Work& work, int resident, const Device& device) {
   const double waves = std::ceil(blocks / resident), warps = 1.0 * work.grid.threads / kWarp;
   const auto turns = [&](double together) { return std::ceil(together * warps / kSchedulers); };
   const Rates rates = rates_of(device.capability);
-  const double sectors = work.block.sectors * static_cast<double>(work.grid.blocks);
+  const auto all_blocks = static_cast<double>(work.grid.blocks);
+  const double sectors = work.block.sectors * all_blocks;
   return {work.block,
           blocks,
           waves,
+          waves > 1 ? waves - all_blocks / (resident * device.sms) : 0,
           (waves - 1) * turns(resident) + turns(blocks - (waves - 1) * resident),
           turns(std::min<double>(blocks, resident)),
           1.0 * kWarp * kSchedulers / rates.fma,
           16.0 * 8 * 16 * kSchedulers / std::max(rates.mma, 1),
           work.bytes / device.bytes_per_cycle,
+          work.block.spans * all_blocks * kSectorBytes / device.bytes_per_cycle,
           std::max(0.0, sectors - work.bytes / kSectorBytes) / device.sms,
           work.finish_terms / device.sms};
 }
@@ -99,7 +108,7 @@ void Demand::add(const Demand& step, double times) {
   for (const auto count :
        {&Demand::setup, &Demand::fmas, &Demand::fused_fmas, &Demand::mmas, &Demand::accesses,
         &Demand::moves, &Demand::copies, &Demand::branches, &Demand::barriers, &Demand::waits,
-        &Demand::overlapped_waits, &Demand::wavefronts, &Demand::sectors}) {
+        &Demand::overlapped_waits, &Demand::wavefronts, &Demand::sectors, &Demand::spans}) {
     this->*count += step.*count * times;
   }
 }

@@ -28,6 +28,7 @@ struct Demand {
   // Of the whole block
   double wavefronts = 0;  // through shared memory and L1
   double sectors = 0;     // from or to L2
+  double spans = 0;       // of neighbouring bytes in global memory, that it copies
 
   void add(const Demand& step, double times);
 };
@@ -43,7 +44,7 @@ struct Term {
   const char* name;
 };
 
-constexpr int kTermCount = 25;
+constexpr int kTermCount = 27;
 extern const std::array<Term, kTermCount> kTerms;
 
 struct Estimate {

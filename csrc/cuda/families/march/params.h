@@ -1,7 +1,7 @@
 // The parameters of the march kernel. Offsets and strides are in bytes.
 #pragma once
 
-#include "cuda/common/divider.h"
+#include "cuda/common/block_order.h"
 #include "cuda/common/params.h"
 
 namespace dwconv3d::cuda {
@@ -97,7 +97,7 @@ struct PlaneSplit {
 
 // Along D. See schedule.cuh.
 struct DepthSplit {
-  Divider tap_chunks;
+  int tap_chunks;
   int chunk_taps;
   Divider parts;
   int part_planes;
@@ -138,7 +138,8 @@ struct MarchParams {
   int filters;
 
   DepthSplit depth;
-  Divider groups;
+  BlockOrder order;
+  int groups;
   int slots;
   int items;
   BiasSum bias;

@@ -50,7 +50,8 @@ constexpr Spec kList[] = {
      .streams_weights = true, .vectors = true},
     {.outputs = kBoth, .depth_taps = 5, .h = unit(5, 2), .w = unit(5, 2), .registers = 255,
      .streams_weights = true},
-    {.outputs = kSums, .depth_taps = 5, .h = unit(5, 4), .w = unit(5, 2), .registers = 255},
+    {.outputs = kSums, .depth_taps = 5, .h = unit(5, 4), .w = unit(5, 2), .registers = 255,
+     .is_tight = true},
     {.outputs = kResult, .depth_taps = 1, .h = unit(5, 6), .w = unit(5, 2), .registers = 128},
     {.outputs = kBoth, .depth_taps = 1, .h = unit(5, 5), .w = unit(5, 2), .registers = 168},
     // 7x7 planes; sums take the depth taps a few at a time
@@ -98,7 +99,7 @@ constexpr Spec kList[] = {
     {.outputs = kBoth, .depth_taps = 3, .h = upsampled(3, 2, 4), .w = upsampled(3, 2, 4),
      .registers = 255},
     {.outputs = kBoth, .depth_taps = 3, .h = upsampled(3, 2, 4), .w = upsampled(3, 2, 2),
-     .registers = 168},
+     .registers = 168, .is_tight = true},
     {.outputs = kBoth, .depth_taps = 3, .h = upsampled(3, 2, 8), .w = upsampled(3, 2, 2),
      .registers = 255, .vectors = true},
     {.outputs = kResult, .depth_taps = 5, .h = strided(3, 2, 6), .w = strided(3, 2, 1),

@@ -1,7 +1,7 @@
 // The parameters of the mma kernel. Strides in tensors and pitches in shared memory are in bytes.
 #pragma once
 
-#include "cuda/common/divider.h"
+#include "cuda/common/block_order.h"
 #include "cuda/common/params.h"
 
 namespace dwconv3d::cuda {
@@ -58,9 +58,11 @@ struct MmaParams {
   MmaTile source;
   MmaTile result;  // and the partner
 
-  // The block's index has these coordinates, fastest first, and then the run of items.
-  Divider filter_tiles;
-  Divider tap_tiles;
+  BlockOrder order;
+  int filter_tiles;
+  int tap_tiles;
+
+  // A slot's index has these coordinates, fastest first, and then the run of items.
   Divider phases[3];
   Divider tiles[3];  // only that along W; the others belong to an item's index
   int run;

@@ -13,10 +13,12 @@ struct Assignment {
   int tap_chunk;
   int slot;
 
-  DWCONV3D_INLINE Assignment(const MarchParams& p, int block) : slot(block) {
-    first_filter = p.groups.split(slot) * p.filters;
+  DWCONV3D_INLINE Assignment(const MarchParams& p, int block) {
+    const BlockOrder::Place place = p.order.of(block);
+    first_filter = place.group * p.filters;
     filters = smaller(p.filters, p.map.filters - first_filter);
-    tap_chunk = p.depth.tap_chunks.split(slot);
+    tap_chunk = place.tap_part;
+    slot = place.slot;
   }
 };
 

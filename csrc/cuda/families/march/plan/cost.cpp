@@ -35,7 +35,7 @@ int row_accesses(const Spec& spec) {
 Demand copy_demand(const MarchParams& p, const Tile& tile, bool drain, int warps,
                    const Device& device) {
   const int element = element_bytes(p.map.dtype);
-  const double channels = std::max(1.0, static_cast<double>(tile.channel.size) / p.groups.value);
+  const double channels = std::max(1.0, static_cast<double>(tile.channel.size) / p.groups);
   const double rows = extent(tile.row, p.h.tiles.value),
                columns = extent(tile.column, p.w.tiles.value);
   const double payload = p.samples * channels * rows * columns * element;
@@ -52,7 +52,7 @@ Demand copy_demand(const MarchParams& p, const Tile& tile, bool drain, int warps
       !tile.ragged && tile.chunk_bytes == 16 && pitch % 32 == 0 && request >= kSectorBytes;
   const double waste = on_sectors ? 0 : kSectorBytes - (tile.ragged ? 4 : tile.chunk_bytes);
 
-  Demand copy{.sectors = payload * (1 + waste / request) / kSectorBytes};
+  Demand copy{.sectors = payload * (1 + waste / request) / kSectorBytes, .spans = payload / span};
   const bool synchronous = !drain && is_synchronous(tile, device);
   const int batch = !drain && tile.chunk_bytes == 2 ? 4 : 2;
   const int steps = round_up(tile.steps, batch);
@@ -144,7 +144,7 @@ Demand MarchCost::block_demand(const MarchParams& p) const {
   const AxisMap& d = p.map.axes[0];
   const DepthSplit& split = p.depth;
   const double samples = split.item_samples, planes = split.part_planes, parts = split.parts.value;
-  const double taps = static_cast<double>(d.taps) / split.tap_chunks.value;
+  const double taps = static_cast<double>(d.taps) / split.tap_chunks;
   const double lattice = static_cast<double>(d.results) / d.dilation;
   const double span = (planes - 1) * d.stride + taps;
   // Times at both ends of a sample that meet only padding, and the products that this saves.

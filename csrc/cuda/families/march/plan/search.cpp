@@ -73,8 +73,8 @@ class Splitter {
     const AxisMap& d = task.map.axes[0];
     pad_depth(task.map, p_);
     DepthSplit& split = p_.depth;
-    split.tap_chunks = Divider(ceil_div(d.taps, spec_.depth_taps));
-    split.chunk_taps = ceil_div(d.taps, split.tap_chunks.value);
+    split.tap_chunks = ceil_div(d.taps, spec_.depth_taps);
+    split.chunk_taps = ceil_div(d.taps, split.tap_chunks);
     split.stride = Divider(d.stride);
     split.input_dilation = Divider(d.input_dilation);
     split.dilation = Divider(d.dilation);
@@ -99,7 +99,7 @@ class Splitter {
     }
     threads_ = shape.threads();
     in_full_ = in_full;
-    p_.groups = Divider(ceil_div(map.filters, shape.filters));
+    p_.groups = ceil_div(map.filters, shape.filters);
     p_.depth.worker_samples = static_cast<int>(map.batch / shape.samples);
     const BankConflicts conflicts = in_full ? spread_over_banks(p_) : guess_conflicts();
 
@@ -163,7 +163,7 @@ class Splitter {
     const double items = 1.0 * ceil_div(split.worker_samples, samples) * split.parts.value *
                          d.dilation * p_.h.tiles.value * p_.h.item_phases.value * p_.w.tiles.value *
                          p_.w.item_phases.value;
-    const double owners = 1.0 * p_.groups.value * split.tap_chunks.value;
+    const double owners = 1.0 * p_.groups * split.tap_chunks;
     if (items * owners > kMaxIndex) return false;
     p_.items = static_cast<int>(items);
 
@@ -183,7 +183,7 @@ class Splitter {
     const int ticks = (split.item_samples - 1) * split.period.value +
                       (split.part_planes - 1) * split.stride.value + spec_.depth_taps +
                       p_.lookahead + 1;
-    const Grid grid{int64_t{p_.slots} * p_.groups.value * split.tap_chunks.value, threads_,
+    const Grid grid{int64_t{p_.slots} * p_.groups * split.tap_chunks, threads_,
                     map_shared_memory(spec_, threads_, rounds > 1, p_) + ticks * kTickBytes};
     const int registers = spec_.register_cap(device_.architecture == 90);
     const int resident = device_.resident_blocks(grid, registers);
@@ -192,7 +192,7 @@ class Splitter {
     // Cropped taps are zeroed by the one block that has all the others.
     const bool cropped = tap_count(p_.map) < p_.map.order.per_filter;
     p_.reduction.is_final =
-        spec_.has_sums() && p_.slots == 1 && (!cropped || split.tap_chunks.value == 1);
+        spec_.has_sums() && p_.slots == 1 && (!cropped || split.tap_chunks == 1);
     const int finished = spec_.has_sums() && !p_.reduction.is_final ? p_.slots : 0;
     const Estimate estimate = cuda::estimate(
         {cost.block_demand(p_), grid, registers, bytes_, task_.finish_terms(finished)}, device_);
@@ -200,6 +200,8 @@ class Splitter {
     cycles_ = estimate.cycles;
     if (!in_full_) return resident;
 
+    p_.order = {Divider(inner_groups(task_, device_, p_.groups)), Divider(split.tap_chunks),
+                Divider(p_.slots)};
     p_.bias = bias_sum(spec_, task_, p_);
     best_ = Launch{.family = &kMarch,
                    .task = task_,
@@ -302,6 +304,7 @@ void describe(const Launch& launch, LaunchDescription& out) {
                        ", copies ", p.source.chunk_bytes, "/", p.result.chunk_bytes, " B",
                        p.lookahead > 1 ? concat(" ", p.lookahead, " ahead") : "");
   out.figures["items_of_a_block"] = ceil_div(p.items, p.slots);
+  out.figures["inner_groups"] = p.order.inner_groups.value;
 }
 
 void run(const Launch& launch, const Call& call) {

@@ -17,11 +17,13 @@ struct MmaBlock {
   int first_item;
   int end_item;
 
-  DWCONV3D_INLINE explicit MmaBlock(const MmaParams& p) : slot(block_index()) {
+  DWCONV3D_INLINE explicit MmaBlock(const MmaParams& p) {
+    const BlockOrder::Place place = p.order.of(block_index());
     const int most = p.groups.value << p.group_bits;
-    first_filter = p.filter_tiles.split(slot) * most;
+    first_filter = place.group * most;
     filters = smaller(most, p.map.filters - first_filter);
-    tap_tile = p.tap_tiles.split(slot);
+    tap_tile = place.tap_part;
+    slot = place.slot;
     int run = slot;
     if (p.phases[0].value * p.phases[1].value * p.phases[2].value > 1) [[unlikely]] {
 #pragma unroll

@@ -21,16 +21,15 @@ Demand copy_demand(const MmaParams& p, const MmaTile& tile, int batch, bool drai
     return std::min<double>(cells,
                             (axis.size + std::max(0, cells - axis.step) * (tiles - 1.0)) / tiles);
   };
-  const double filters = 1.0 * p.map.filters / p.filter_tiles.value;
+  const double filters = 1.0 * p.map.filters / p.filter_tiles;
   const double columns = mean(w, p.tiles[2].value), rows = mean(h, p.tiles[1].value);
   const double bytes = 2 * filters * p.samples.value * rows * columns;
 
   // The neighbouring bytes that a warp asks for, and the alignment of their start.
   const bool last = p.map.channels_last;
-  const bool is_dense = last ? p.filter_tiles.value == 1 : p.tiles[2].value == 1;
-  const double span =
-      std::min(1.0 * kWarp * tile.piece_bytes,
-               2 * (last ? filters : columns) * (is_dense ? (last ? columns : rows) : 1));
+  const bool is_dense = last ? p.filter_tiles == 1 : p.tiles[2].value == 1;
+  const double span = 2 * (last ? filters : columns) * (is_dense ? (last ? columns : rows) : 1);
+  const double request = std::min(1.0 * kWarp * tile.piece_bytes, span);
   const bool on_sectors = last && (p.map.filters | p.groups.value << p.group_bits) % 16 == 0;
   const double waste = on_sectors ? 0 : kSectorBytes - tile.piece_bytes;
   const double gaps = last ? 1 : w.stride / 2.0;
@@ -38,9 +37,10 @@ Demand copy_demand(const MmaParams& p, const MmaTile& tile, int batch, bool drai
   return {.copies = batches * batch * (1 + is_staged),
           .branches = batches / 2,
           .waits = !drain && is_staged ? batches : 0,
-          .wavefronts = bytes / span * (1 + (span - (on_sectors ? span : 0)) / kLineBytes) +
+          .wavefronts = bytes / request * (1 + (on_sectors ? 0 : request) / kLineBytes) +
                         is_staged * bytes / std::min(kWarp * tile.piece_bytes, kLineBytes),
-          .sectors = gaps * bytes * (1 + waste / span) / kSectorBytes};
+          .sectors = gaps * bytes * (1 + waste / request) / kSectorBytes,
+          .spans = bytes / span};
 }
 
 }  // namespace

@@ -95,7 +95,7 @@ bool place_band(const MmaSpec& spec, const Task& task, int group_bits, MmaParams
     p.channel_gap = static_cast<int>((map.state().channel - map.source.channel) * kCellBytes);
     p.sample_gap = (map.state().sample - map.source.sample) * kCellBytes;
   }
-  p.tap_tiles = Divider(ceil_div(map.axes[0].taps, spec.d.taps));
+  p.tap_tiles = ceil_div(map.axes[0].taps, spec.d.taps);
   for (int a = 0; a < 3; ++a) p.phases[a] = Divider(map.axes[a].dilation);
 
   // A narrow band may sit anywhere in its window, which buys the alignment of wider copies.
@@ -139,7 +139,7 @@ bool fit_tiles(const MmaSpec& spec, const MmaShape& shape, MmaParams& p) {
   p.groups = SmallDivider(shape.groups);
   p.inner_groups = SmallDivider(map.channels_last ? shape.groups : 1);
   p.column_warps = SmallDivider(shape.column_warps);
-  p.filter_tiles = Divider(ceil_div(map.filters, shape.groups << p.group_bits));
+  p.filter_tiles = ceil_div(map.filters, shape.groups << p.group_bits);
 
   const int needed = lines_needed(spec, p), room = shape.line_warps * kLines;
   p.tiles[1] = Divider(ceil_div(needed, room));
@@ -185,7 +185,7 @@ void split_depth(const MmaSpec& spec, int parts, MmaParams& p) {
 
   // The zeros behind one item can also be those before the next.
   int ticks = (planes - 1) * spec.d.stride + taps;
-  if (p.tiles[0].value * p.tap_tiles.value * p.source.plane_step == 1 && !d.maps_sources()) {
+  if (p.tiles[0].value * p.tap_tiles * p.source.plane_step == 1 && !d.maps_sources()) {
     const int before = d.pad - origin, after = ticks - before - (d.sources - 1) * d.input_dilation;
     ticks -= std::clamp(std::min(before, after - 1), 0, taps - 1);
   }
@@ -220,7 +220,7 @@ bool own_source(const MmaSpec& spec, MmaParams& p) {
   };
   const AxisMap& columns = p.map.axes[2];
   const int64_t end = w.origin + int64_t{p.tiles[2].value - 1} * w.step + w.end * columns.dilation;
-  const bool is_covered = p.tap_tiles.value == 1 && p.map.axes[0].stride == spec.d.stride &&
+  const bool is_covered = p.tap_tiles == 1 && p.map.axes[0].stride == spec.d.stride &&
                           covers(0, p.own_plane) && covers(1, p.own_row) && w.origin <= 0 &&
                           end >= w.size && columns.taps >= columns.stride * columns.input_dilation;
   p.own_planes = is_covered ? d.step / p.map.axes[0].dilation : 0;

@@ -102,7 +102,7 @@ class Splitter {
 
     best_.estimate.cycles = kNever;
     const AxisMap& d = p_.map.axes[0];
-    const double owners = 1.0 * p_.filter_tiles.value * p_.tap_tiles.value * column_slots();
+    const double owners = 1.0 * p_.filter_tiles * p_.tap_tiles * column_slots();
     const double wave = 1.0 * blocks * device_.sms;
     for (int parts = ceil_div(d.results / d.dilation + 2, kMostPlanes - 2);;
          parts += ceil_div(parts, 2)) {
@@ -130,10 +130,9 @@ class Splitter {
     if (task_.weight_sums && (slots > task_.max_slots || run > kMostPlanes / p_.result.axes[0].end))
       return;
     // Cropped taps are zeroed by the one block that has all the others.
-    p_.reduction.is_final =
-        task_.weight_sums && slots == 1 &&
-        (p_.tap_tiles.value == 1 || tap_count(p_.map) == p_.map.order.per_filter);
-    grid_.blocks = int64_t{slots} * p_.filter_tiles.value * p_.tap_tiles.value;
+    p_.reduction.is_final = task_.weight_sums && slots == 1 &&
+                            (p_.tap_tiles == 1 || tap_count(p_.map) == p_.map.order.per_filter);
+    grid_.blocks = int64_t{slots} * p_.filter_tiles * p_.tap_tiles;
     const int finished = task_.weight_sums && !p_.reduction.is_final ? slots : 0;
     const Estimate estimate = cuda::estimate({block_demand(spec_, p_, grid_.threads), grid_,
                                               registers_, bytes_, task_.finish_terms(finished)},
@@ -157,14 +156,15 @@ class Splitter {
   Candidate best_{};
 };
 
-Launch launch_of(const Task& task, Candidate candidate) {
+Launch launch_of(const Task& task, const Device& device, Candidate candidate) {
   MmaParams& p = candidate.params;
   // A source that is read only in part cannot give db.
   const bool is_whole = std::ranges::is_permutation(p.map.source.axes, task.map.source.axes);
   p.sums_bias = task.bias_sums &&
                 (task.from_input || (is_whole && own_source(kMmaSpecs[candidate.instance], p)));
-  const auto slots =
-      static_cast<int>(candidate.grid.blocks / p.filter_tiles.value / p.tap_tiles.value);
+  const auto slots = static_cast<int>(candidate.grid.blocks / p.filter_tiles / p.tap_tiles);
+  p.order = {Divider(inner_groups(task, device, p.filter_tiles)), Divider(p.tap_tiles),
+             Divider(slots)};
   return {.family = &kMma,
           .task = task,
           .params = p,
@@ -214,7 +214,8 @@ void plan(const Task& whole, const Search& search, std::vector<Launch>& found) {
   std::ranges::stable_sort(order, {}, [](const Candidate* c) { return c->estimate.cycles; });
   std::array<int, kMmaSpecCount> taken{};
   for (const Candidate* candidate : order) {
-    if (taken[candidate->instance]++ < 2) found.push_back(launch_of(plain, *candidate));
+    if (taken[candidate->instance]++ < 2)
+      found.push_back(launch_of(plain, search.device, *candidate));
     if (!search.is_thorough) break;
   }
 }
@@ -227,6 +228,7 @@ void describe(const Launch& launch, LaunchDescription& out) {
                        h.end - h.first, "x", w.end, p.run > 1 ? concat(", ", p.run, " items") : "",
                        ", copies ", p.source.piece_bytes, "/", p.result.piece_bytes, " B");
   out.figures["items_of_a_block"] = p.run;
+  out.figures["inner_groups"] = p.order.inner_groups.value;
 }
 
 void run(const Launch& launch, const Call& call) {
