@@ -117,18 +117,39 @@ def pytorch_call(input: Tensor, weight: Tensor, bias: Tensor | None, *options: A
     return Call._make((device, dtype, *facts[:2], *geometry, last, (), False))
 
 
+def _as_channels_last(tensor: Tensor) -> Tensor:
+    """On the meta device. Where axes have size 1, it may still pass for NCDHW."""
+    twin = tensor.new_empty_strided(tensor.shape, tensor.stride(), device="meta")
+    return twin.contiguous(memory_format=torch.channels_last_3d)
+
+
+def _asks_for_channels_last(input: Tensor, weight: Tensor, *rest: Any) -> bool:
+    backend = internals.pytorch_backend(input, weight, *rest)
+    return bool(internals.pytorch_memory_format(input, weight, backend) == torch.channels_last_3d)
+
+
 def pytorch_layout(input: Tensor, weight: Tensor, *rest: Any) -> bool:
     """Whether `aten::convolution` gives channels-last results. It raises PyTorch's own errors."""
-    backend = internals.pytorch_backend(input, weight, *rest)
-    layout = internals.pytorch_memory_format(input, weight, backend)
-    if layout != torch.channels_last_3d or not input.is_cpu:
-        return layout == torch.channels_last_3d
-    # oneDNN judges the operands again once they are dense, when a 1x1x1 weight has no layout left.
-    dense = (
-        tensor.new_empty_strided(tensor.shape, tensor.stride(), device="meta")
-        for tensor in (input, weight)
+    # oneDNN and cuDNN judge the operands again, once they are dense.
+    return _asks_for_channels_last(input, weight, *rest) and any(
+        is_channels_last(_as_channels_last(tensor)) for tensor in (input, weight)
     )
-    return any(is_channels_last(tensor.contiguous(memory_format=layout)) for tensor in dense)
+
+
+def pytorch_gradient_layouts(
+    dy: Tensor, input: Tensor, weight: Tensor, *options: Any
+) -> tuple[bool, bool]:
+    """The same of `aten::convolution_backward`'s dx and dw."""
+    if input.is_cpu or not _asks_for_channels_last(input, weight, None, *options):
+        last = pytorch_layout(input, weight, None, *options)
+        return last, last
+    # cuDNN puts dy in the input's layout, and judges each gradient by its two operands.
+    dy, input, weight = map(_as_channels_last, (dy, input, weight))
+    layout = torch.channels_last_3d if is_channels_last(input) else torch.contiguous_format
+    transposed = options[3]
+    dy = dy.contiguous(memory_format=layout) if transposed else dy.to(memory_format=layout)
+    by_dy = is_channels_last(dy)
+    return by_dy or is_channels_last(weight), by_dy or is_channels_last(input)
 
 
 def _is_onednn_ahead(call: Call) -> bool:

@@ -17,7 +17,7 @@ from torch import Tensor
 from .._autograd import launch
 from .._operators import backends, internals, ops
 from .._operators.geometry import Ints, dense_strides
-from .calls import Call, pytorch_call, pytorch_layout, reason_to_leave
+from .calls import Call, pytorch_call, pytorch_gradient_layouts, pytorch_layout, reason_to_leave
 
 TAKEN, LEFT = 0, 1
 counts: MutableSequence[int] = array("q", [0, 0])  # of depthwise passes, forward or backward
@@ -57,8 +57,8 @@ def backward_route(dy: Tensor, input: Tensor, weight: Tensor, *rest: Any) -> Rou
             return Route()
         if (dy.device, dy.dtype, list(dy.shape)) != (call.device, call.dtype, call.output_shape):
             return Route()
-        last = pytorch_layout(input, weight, None, *options)
-    strides = [dense_strides(shape, last) for shape in (call.input_shape, call.weight_shape)]
+        layouts = pytorch_gradient_layouts(dy, input, weight, *options)
+    strides = list(map(dense_strides, (call.input_shape, call.weight_shape), layouts))
     sizes = call.multiplier, call.input_shape[2:]
     return _left(call, False) or Route(TAKEN, (*sizes, *call.geometry, *mask), strides)
 

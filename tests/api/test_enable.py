@@ -167,8 +167,10 @@ def test_a_filter_on_one_channel_is_ours():
 
 def test_random_calls_have_stocks_strides_and_errors(real_device):
     # With AVX-512, stock's own forward can crash on these degenerate shapes. oneDNN reads its limit
-    # once per process, and the limit has no effect on our kernels.
-    done = run_python("-m", "tests.api.random_calls", real_device.type, ONEDNN_MAX_CPU_ISA="AVX2")
+    # once per process, and the limit has no effect on our kernels. On a GPU, a blocking launch
+    # blames a fault on the call that made it.
+    variables = {"ONEDNN_MAX_CPU_ISA": "AVX2", "CUDA_LAUNCH_BLOCKING": "1"}
+    done = run_python("-m", "tests.api.random_calls", real_device.type, **variables)
     assert done.returncode == 0, done.stderr
 
 
