@@ -13,9 +13,9 @@ HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 -o '^GPU')
 PYTEST := $(LOCAL) OMP_NUM_THREADS=1 pytest -q -n auto --maxprocesses 4 --dist worksteal
 # sed cuts each compiler command down to its source's name.
 BUILD := python setup.py -q build_ext --inplace | sed -uE 's|^(\[[0-9/]+\]) .* -c [^ ]*/(csrc/[^ ]+) .*|\1 \2|'
-CXX_FILES = $(shell find csrc tests tools benchmarks -type f | grep -E '\.(h|cpp|cuh|cu)$$')
+CXX_FILES = $(shell find csrc tests tools benchmarks examples -type f | grep -E '\.(h|cpp|cuh|cu)$$')
 
-.PHONY: help bench refit test test-slow lint format gpu-check build clean
+.PHONY: help bench refit test test-slow lint format gpu-check build wheel clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
@@ -55,6 +55,9 @@ gpu-check: ## Build, test and time on a GPU, offline, with PYTHON's own torch; A
 build: $(VENV)/.dev ## Build the extension modules in place
 	@$(LOCAL) $(if $(HAS_GPU),,TORCH_CUDA_ARCH_LIST="$${TORCH_CUDA_ARCH_LIST:-9.0}") $(BUILD)
 
+wheel: $(VENV)/.wheel ## Build the sdist and a manylinux wheel into dist/; ARGS names other Pythons
+	$(LOCAL) python -m tools.wheel $(ARGS)
+
 clean: ## Remove what the builds made, but not the environment
 	rm -rf build dist *.egg-info dwconv3d/*.so
 
@@ -64,6 +67,6 @@ $(VENV)/.pip:
 	touch $@
 
 # One stamp for each dependency group of pyproject.toml.
-$(VENV)/.bench $(VENV)/.models $(VENV)/.dev: $(VENV)/.%: $(VENV)/.pip pyproject.toml
+$(VENV)/.bench $(VENV)/.models $(VENV)/.wheel $(VENV)/.dev: $(VENV)/.%: $(VENV)/.pip pyproject.toml
 	"$(BIN)/python" -m pip install --group $*
 	touch $@

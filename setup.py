@@ -1,9 +1,11 @@
-"""Builds dwconv3d._cpu, and dwconv3d._cuda whenever nvcc and a CUDA torch are present.
+"""Builds the CPU back end, and the CUDA one whenever nvcc and a CUDA torch are present.
 
-They are two modules because the CUDA one links libtorch_cuda, which a CPU-only torch lacks. A third
-keeps eager calls out of Python; it serves one release of torch alone, and may fail to build.
+Each is a library without Python, under a thin module. They are two because the CUDA one links
+libtorch_cuda, which a CPU-only torch lacks. A further module keeps eager calls out of Python; it
+serves one release of torch alone, and may fail to build.
 """
 
+import functools
 import os
 import re
 import runpy
@@ -22,6 +24,9 @@ from torch.utils import cpp_extension
 ROOT = Path(__file__).resolve().parent
 SOURCES = runpy.run_path(str(ROOT / "dwconv3d/_operators/sources.py"))
 CPU_MODULE, CUDA_MODULE = "dwconv3d._cpu", "dwconv3d._cuda"
+LIBRARIES = {CPU_MODULE: "libdwconv3d.so", CUDA_MODULE: "libdwconv3d_cuda.so"}
+# From tools/wheel.py: a folder with the libraries ready built, and every release of torch.
+WHEEL_PARTS = os.environ.get("DWCONV3D_WHEEL_PARTS")
 DEFAULT_ARCHITECTURES = "8.0;9.0+PTX"  # The PTX lets the driver compile it for any newer GPU.
 OLDEST_TOOLKIT = 12  # for C++20
 OLDEST_GPU = 70
@@ -162,11 +167,14 @@ def compile_jobs(memory: int) -> int:
 
 
 def sources(backend: str) -> list[str]:
-    """Kernels come first, because they compile longest."""
+    """Kernels come first, because they compile longest, and the thin module last."""
     patterns = [f"{backend}/**/*.cu", f"{backend}/**/*.cpp", "core/*.cpp"]
     found = [path for pattern in patterns for path in sorted((ROOT / "csrc").glob(pattern))]
-    binding = [f"csrc/binding/{name}.cpp" for name in (f"{backend}_module", "operators", "tensors")]
-    return [path.relative_to(ROOT).as_posix() for path in found] + binding
+    binding = ["schemas"] * (backend == "cpu")
+    binding += [f"{backend}_library", "operators", "tensors", f"python/{backend}_module"]
+    return [p.relative_to(ROOT).as_posix() for p in found] + [
+        f"csrc/binding/{n}.cpp" for n in binding
+    ]
 
 
 def extension(backend: str) -> Extension:
@@ -187,9 +195,6 @@ def extension(backend: str) -> Extension:
 
 def cuda_extension(toolkit: Toolkit) -> Extension:
     cpp_extension.CUDA_HOME = str(toolkit.home)
-    # torch insists on its own major version of CUDA. This module has its runtime inside, and shares
-    # only the driver's context, streams and addresses with torch's.
-    cpp_extension._check_cuda_version = lambda *_: None
     module = extension("cuda")
     module.define_macros.append(("USE_CUDA", None))
     module.include_dirs = (
@@ -197,42 +202,49 @@ def cuda_extension(toolkit: Toolkit) -> Extension:
     )
     module.library_dirs = toolkit.library_dirs + cpp_extension.library_paths("cuda")
     module.libraries += ["torch_cuda", "cudart_static", "dl", "rt", "pthread"]
-    module.extra_link_args.append("-Wl,--exclude-libs,libcudart_static.a")
+    module.extra_link_args += [
+        "-Wl,--exclude-libs,libcudart_static.a",
+        # It names no symbol of the other library, but needs its schemas.
+        f"-Wl,--no-as-needed,-l:{LIBRARIES[CPU_MODULE]}",
+    ]
     return module
 
 
-def users_torch() -> tuple[Path, str]:
-    """The folder and version of the torch that the package will run with.
+def version_of(home: Path) -> str:
+    return str(runpy.run_path(str(home / "version.py"))["__version__"])
+
+
+def users_torch() -> Path:
+    """The folder of the torch that the package will run with.
 
     pip's isolated build imports the newest release, but its interpreter is still the user's.
     """
     home = Path(sysconfig.get_path("platlib"), "torch")
-    if (home / "version.py").exists():
-        version = runpy.run_path(str(home / "version.py"))["__version__"]
-        if TorchVersion(version) >= "2.11":  # or pip is about to replace it
-            return home, version
-    return Path(torch.__file__).parent, torch.__version__
+    # pip is about to replace an older one.
+    is_supported = (home / "version.py").exists() and TorchVersion(version_of(home)) >= "2.11"
+    return home if is_supported else Path(torch.__file__).parent
 
 
-def eager_extension() -> Extension:
-    home, version = users_torch()
+def eager_extension(home: Path) -> Extension:
     headers = home / "include"
     return Extension(
-        f"dwconv3d.{SOURCES['eager_name'](version)}",
+        f"dwconv3d.{SOURCES['eager_name'](version_of(home))}",
         ["csrc/binding/eager/module.cpp"],
         include_dirs=[str(ROOT / "csrc"), str(headers), str(headers / "torch/csrc/api/include")],
         library_dirs=[str(home / "lib")],
         libraries=["torch_python", "torch_cpu", "c10"],
         extra_compile_args={"cxx": ["-std=c++20", "-O2", "-DNDEBUG", *HOST_FLAGS]},
         language="c++",
-        optional=True,
+        optional=not WHEEL_PARTS,
     )
 
 
 def write_digest(path: Path) -> str:
     """A source file by which the package knows whether a binary is its own."""
     digest = SOURCES["digest"](ROOT / "csrc")
-    text = f'extern "C" const char* dwconv3d_source_digest() {{ return "{digest}"; }}\n'
+    text = f"""#include "binding/queries.h"
+const char* dwconv3d::binding::cpu_queries::source_digest() {{ return "{digest}"; }}
+"""
     if not path.exists() or path.read_text() != text:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
@@ -247,21 +259,27 @@ class Build(cpp_extension.BuildExtension):
 
     def finalize_options(self) -> None:
         # Metadata and sdists need no toolkit, so the CUDA module joins only here.
-        toolkit = find_toolkit()
         modules = self.distribution.ext_modules or []
-        if isinstance(toolkit, Toolkit) and all(m.name != CUDA_MODULE for m in modules):
+        is_missing = all(module.name != CUDA_MODULE for module in modules)
+        if is_missing and isinstance(toolkit := find_toolkit(), Toolkit):
             modules.append(cuda_extension(toolkit))
         super().finalize_options()
 
+    def library_of(self, name: str) -> Path:
+        return Path(self.build_lib, "dwconv3d", LIBRARIES[name])
+
     def build_extensions(self) -> None:
-        toolkit, message = plan_build()
-        say(message)
-        if toolkit is None:
-            self.extensions[:] = [
-                module for module in self.extensions if module.name != CUDA_MODULE
-            ]
-            # An earlier build's module would otherwise go into this wheel.
-            Path(self.get_ext_fullpath(CUDA_MODULE)).unlink(missing_ok=True)
+        if not WHEEL_PARTS:
+            toolkit, message = plan_build()
+            say(message)
+            if toolkit is None:
+                self.extensions[:] = [e for e in self.extensions if e.name != CUDA_MODULE]
+                # An earlier build's files would otherwise go into this wheel.
+                Path(self.get_ext_fullpath(CUDA_MODULE)).unlink(missing_ok=True)
+                self.library_of(CUDA_MODULE).unlink(missing_ok=True)
+        # torch insists on its own major version of CUDA. Our library has its runtime inside, and
+        # shares only the driver's context, streams and addresses with torch's.
+        cpp_extension._check_cuda_version = lambda *_: None
         os.environ.setdefault("MAX_JOBS", str(compile_jobs(usable_memory())))
         super().build_extensions()
 
@@ -269,23 +287,62 @@ class Build(cpp_extension.BuildExtension):
         # The modules share sources but not flags. In one folder, each would undo the other's work.
         shared: str = self.build_temp  # type: ignore[has-type]
         self.build_temp = os.path.join(shared, ext.name)
-        sources = ext.sources
         try:
-            if ext.name == CPU_MODULE:
-                ext.sources = [*sources, write_digest(Path(shared, "digest.cpp"))]
-            super().build_extension(ext)
+            if ext.name in LIBRARIES:
+                self.build_backend(ext)
+            else:
+                super().build_extension(ext)
         except RuntimeError:  # How ninja's failures arrive.
             if not ext.optional:
                 raise
             Path(self.get_ext_fullpath(ext.name)).unlink(missing_ok=True)  # an earlier build's
             say(f"leaving out {ext.name}, a shortcut that does not compile with this torch")
         finally:
-            self.build_temp, ext.sources = shared, sources
+            self.build_temp = shared
+
+    def build_backend(self, ext: Extension) -> None:
+        library, files = self.library_of(ext.name), list(ext.sources)
+        library.parent.mkdir(parents=True, exist_ok=True)
+        if WHEEL_PARTS:
+            shutil.copy(Path(WHEEL_PARTS, "dwconv3d", library.name), library)
+            files = files[-1:]
+        elif ext.name == CPU_MODULE:
+            files.insert(0, write_digest(Path(self.build_temp).with_name("digest.cpp")))
+        *objects, module = self.compiler.compile(
+            files,
+            self.build_temp,
+            ext.define_macros,
+            ext.include_dirs,
+            extra_postargs=ext.extra_compile_args,
+        )
+        link = functools.partial(
+            self.compiler.link_shared_object, runtime_library_dirs=["$ORIGIN"], target_lang="c++"
+        )
+        if objects:
+            link(
+                objects,
+                str(library),
+                libraries=ext.libraries,
+                library_dirs=[str(library.parent), *ext.library_dirs],
+                extra_postargs=[f"-Wl,-soname,{library.name}", *ext.extra_link_args],
+            )
+        link([module, str(library)], self.get_ext_fullpath(ext.name))
+
+    def copy_extensions_to_source(self) -> None:
+        super().copy_extensions_to_source()
+        for name in LIBRARIES.keys() & {ext.name for ext in self.extensions}:
+            self.copy_file(self.library_of(name), ROOT / "dwconv3d")
+
+
+def extensions() -> list[Extension]:
+    if not WHEEL_PARTS:
+        return [extension("cpu"), eager_extension(users_torch())]
+    releases = sorted(Path(WHEEL_PARTS).glob("torch-*/torch"))
+    return [extension("cpu"), extension("cuda"), *map(eager_extension, releases)]
 
 
 if __name__ == "__main__":
     # Finds the ninja of an environment that is not activated.
     os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
     # No spelling of the licence in pyproject.toml suits setuptools both before and after 77.
-    modules = [extension("cpu"), eager_extension()]
-    setup(license="MIT", ext_modules=modules, cmdclass={"build_ext": Build})
+    setup(license="MIT", ext_modules=extensions(), cmdclass={"build_ext": Build})

@@ -56,7 +56,7 @@ def main(paths: list[str]) -> bool:
 
     def is_clean(source: Path) -> bool:
         flags = ["-x", "c++", "-std=c++20", *by_folder.get(source.parent, as_setup_does), *system]
-        if source.parent.name == "eager":  # the one that is not held to the stable ABI
+        if source.parent.name in ("eager", "examples"):  # not held to the stable ABI
             flags += ["-UTORCH_TARGET_VERSION", "-DTORCH_EXTENSION_NAME=_eager"]
         result = subprocess.run(
             ["clang-tidy", "--quiet", str(source), "--", *flags], capture_output=True, text=True

@@ -169,6 +169,13 @@ Gradients conv_backward(const Tensor& grad_output, const OptionalTensor& input,
 
 }  // namespace
 
+Problem checked_problem(const Request& request) { return make_problem(request); }
+
+std::optional<GradientMask> gradients_of(const QueryMask& mask) {
+  if (!mask) return std::nullopt;
+  return GradientMask{(*mask)[0], (*mask)[1], (*mask)[2]};
+}
+
 void implement_operators(torch::stable::detail::StableLibrary& library) {
   library.impl("conv", TORCH_BOX(&conv));
   library.impl("padded_conv", TORCH_BOX(&padded_conv));

@@ -1,9 +1,9 @@
 // The two operators, for any device: check the arguments, make them dense, allocate the results.
-// Their schemas are in dwconv3d/_operators/ops.py.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
 
+#include "binding/queries.h"
 #include "binding/tensors.h"
 #include "core/problem.h"
 
@@ -15,10 +15,12 @@ struct Backend {
   void (*backward)(const Problem& problem, const BackwardArgs& args, const Tensor& like);
 };
 
-// Each extension module defines its own.
+// Each library defines its own.
 extern const Backend kBackend;
 
-// Each extension module calls it for its device.
+// Each library calls it for its device.
 void implement_operators(torch::stable::detail::StableLibrary& library);
+
+std::optional<GradientMask> gradients_of(const QueryMask& mask);
 
 }  // namespace dwconv3d::binding

@@ -9,7 +9,7 @@ import torch
 
 from .._operators import backends
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 
 
 def processor_name() -> str:
@@ -34,6 +34,7 @@ def versions() -> Iterator[tuple[str, str]]:
     """It opens no CUDA context."""
     cpu = backends.cpu
     yield "dwconv3d", VERSION
+    yield "libraries", f"in {Path(str(cpu.__file__)).parent}"
     yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     yield "torch", f"{torch.__version__}, CUDA {torch.version.cuda or 'none'}"
     available, threads = ", ".join(cpu.available_isas()), torch.get_num_threads()

@@ -2,16 +2,12 @@
 
 import functools
 import importlib
-import importlib.util
 import json
 import os
-import pkgutil
 import re
-import sys
 import warnings
 from collections.abc import Sequence
 from contextvars import ContextVar
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -19,6 +15,7 @@ import torch
 from torch import Tensor
 
 from . import internals, ops, sources
+from .library import cpu
 from .plans import Plan
 
 _REINSTALL = "pip install --force-reinstall --no-deps --no-build-isolation ."
@@ -36,29 +33,6 @@ _TRANSPARENT_SUBCLASSES = internals.TRANSPARENT_SUBCLASSES | {
 broken_subclasses: dict[str, str] = {}
 
 
-def _load_cpu() -> ModuleType:
-    # In a clone after `pip install .`, Python finds the source folder first, which has no compiled
-    # modules. The installed copy's will do, if they came from the same sources.
-    borrows = importlib.util.find_spec("dwconv3d._cpu") is None
-    if borrows:
-        package = sys.modules["dwconv3d"]
-        package.__path__ = pkgutil.extend_path(package.__path__, "dwconv3d")
-    try:
-        module = importlib.import_module("dwconv3d._cpu")
-    except ImportError as error:
-        raise ImportError(
-            f"dwconv3d's compiled kernels did not load ({error}). Run `pip install .` in its "
-            "source folder. It needs torch 2.11 or newer."
-        ) from error
-    clone = Path(__file__).parents[2]
-    if borrows and getattr(module, "source_digest", str)() != sources.digest(clone / "csrc"):
-        raise ImportError(
-            f"dwconv3d's Python code is that of {clone}, but {module.__file__} was built from "
-            "other sources. Run `pip install .` in that folder, or start Python outside it."
-        )
-    return module
-
-
 def _load_cuda() -> tuple[ModuleType | None, str]:
     """The CUDA module, or None and the reason."""
     if torch.version.cuda is None:
@@ -69,7 +43,7 @@ def _load_cuda() -> tuple[ModuleType | None, str]:
         cause = "dwconv3d was built without CUDA"
     except (ImportError, OSError) as error:
         cause = f"dwconv3d's CUDA kernels did not load ({error})"
-    fix = f"put nvcc {torch.version.cuda} on PATH and run `{_REINSTALL}` in its source folder"
+    fix = f"put nvcc on PATH and run `{_REINSTALL}` in its source folder"
     return None, f"{cause}; {fix}"
 
 
@@ -80,7 +54,6 @@ def _load_eager() -> ModuleType | None:
         return None
 
 
-cpu = _load_cpu()
 eager = _load_eager()
 cuda, cuda_absence = _load_cuda()
 if cuda is not None:
@@ -92,7 +65,7 @@ if cuda is not None:
 def warn_of_slow_calls() -> None:
     warnings.warn(
         f"dwconv3d was not built for torch {torch.__version__}, so each eager call takes tens of "
-        f"microseconds more. To avoid that, run `{_REINSTALL}` in its source folder.",
+        f"microseconds more. To avoid that, upgrade it or run `{_REINSTALL}` in its source folder.",
         stacklevel=2,
     )
 

@@ -105,6 +105,12 @@ def lasting_library(namespace: str, kind: str) -> torch.library.Library:
     return library
 
 
+def add_tags(operators: Sequence[Any], *tags: torch.Tag) -> None:
+    """The stable ABI of torch 2.11 defines operators without any. Only Python reads these."""
+    for operator in operators:
+        operator.tags.extend(tags)
+
+
 def raw_call(operator: Any) -> Callable[..., Any]:
     """An operator overload without its Python `__call__`."""
     return getattr(operator, "_op", operator)

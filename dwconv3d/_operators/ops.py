@@ -1,4 +1,4 @@
-"""The two operators: their schemas, which stay for good, and their kernels for fake tensors.
+"""The two operators: what their arguments mean, and their kernels for fake tensors.
 
 Tensors are 5-D with an NCDHW shape. `padding` holds before and after for D, H and W. A transposed
 layer's padding crops, and has its output padding folded in, so an `after` may be negative. A
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import library as _defines_the_operators  # noqa: F401
 from .geometry import (
     Ints,
     dense_strides,
@@ -23,47 +24,22 @@ from .geometry import (
     require,
     require_padding_mode,
 )
-from .internals import lasting_library, left_uncompiled, raw_call
+from .internals import add_tags, lasting_library, left_uncompiled, raw_call
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 DTYPES = (torch.float32, *HALF_DTYPES, torch.float64)
 
-library = lasting_library("dwconv3d", "DEF")
-# The strides of dw follow the weight's, so a compiler must not change them.
-_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-library.define(
-    "conv(Tensor input, Tensor weight, Tensor? bias, int[] stride, SymInt[] padding, "
-    "int[] dilation, bool transposed, bool channels_last) -> Tensor",
-    tags=_TAGS,
-)
-library.define(
-    "conv_backward(Tensor grad_output, Tensor? input, Tensor weight, SymInt multiplier, "
-    "SymInt[] input_size, int[] stride, SymInt[] padding, int[] dilation, bool transposed, "
-    "bool channels_last, bool need_input, bool need_weight, bool need_bias) "
-    "-> (Tensor, Tensor, Tensor)",
-    tags=_TAGS,
-)
-library.define(
-    "padded_conv(Tensor input, Tensor weight, Tensor? bias, int[] stride, SymInt[] padding, "
-    "int[] dilation, bool transposed, bool channels_last, int[] padding_mode, Tensor? state) "
-    "-> Tensor",
-    tags=_TAGS,
-)
-library.define(
-    "padded_conv_backward(Tensor grad_output, Tensor? input, Tensor weight, SymInt multiplier, "
-    "SymInt[] input_size, int[] stride, SymInt[] padding, int[] dilation, bool transposed, "
-    "bool channels_last, int[] padding_mode, bool need_input, bool need_weight, bool need_bias) "
-    "-> (Tensor, Tensor, Tensor)",
-    tags=_TAGS,
-)
+library = lasting_library("dwconv3d", "FRAGMENT")
 conv = torch.ops.dwconv3d.conv.default
 conv_backward = torch.ops.dwconv3d.conv_backward.default
 padded_conv = torch.ops.dwconv3d.padded_conv.default
 padded_conv_backward = torch.ops.dwconv3d.padded_conv_backward.default
 CONVS = conv, padded_conv
 BACKWARDS = conv_backward, padded_conv_backward
+# The strides of dw follow the weight's, so a compiler must not change them.
+add_tags(CONVS + BACKWARDS, torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 raw_conv, raw_padded_conv = map(raw_call, CONVS)
 raw_conv_backward, raw_padded_conv_backward = map(raw_call, BACKWARDS)
 

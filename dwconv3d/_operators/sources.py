@@ -13,5 +13,8 @@ def digest(folder: Path) -> str:
 
 
 def eager_name(torch_version: str) -> str:
-    """Of the one module that another release of torch must not load."""
-    return "_eager_" + re.sub(r"\W", "_", torch_version)
+    """Of the one module that another release of torch must not load.
+
+    PyTorch's own builds of a release, for the CPU and for each CUDA, share their C++ interface.
+    """
+    return "_eager_" + re.sub(r"\W", "_", re.sub(r"\+(cpu|cu\d+)$", "", torch_version))

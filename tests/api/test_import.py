@@ -1,6 +1,7 @@
 """What importing the package does, and what it leaves undone."""
 
 import importlib
+import importlib.metadata
 import importlib.util
 import inspect
 import re
@@ -91,9 +92,14 @@ def test_the_public_names():
     assert (PACKAGE / "py.typed").exists()
 
 
-def test_the_version_is_the_projects():
-    project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
-    assert f'version = "{dwconv3d.__version__}"' in project
+def test_the_version_is_the_distributions():
+    assert importlib.metadata.version("dwconv3d") == dwconv3d.__version__
+
+
+def test_compilers_are_told_to_keep_the_operators_strides():
+    for name in ("conv", "conv_backward", "padded_conv", "padded_conv_backward"):
+        tags = getattr(torch.ops.dwconv3d, name).default.tags
+        assert {torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides} <= set(tags)
 
 
 @pytest.mark.parametrize("name", ["cpu", "cuda"])

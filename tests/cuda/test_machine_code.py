@@ -14,7 +14,7 @@ from tools.emulator import library
 
 
 @pytest.fixture(scope="module")
-def module():
+def binary():
     spec = importlib.util.find_spec("dwconv3d._cuda")
     if spec is None:
         pytest.skip("the CUDA module is not built")
@@ -22,22 +22,22 @@ def module():
 
     if 90 not in _cuda.architectures():
         pytest.skip("the CUDA module is not built for sm_90")
-    return Path(spec.origin)
+    return Path(spec.origin).with_name("libdwconv3d_cuda.so")
 
 
-def test_no_kernel_uses_local_memory_and_the_emulator_has_them_all(module):
-    resources = machine_code.resources(module, 90)
+def test_no_kernel_uses_local_memory_and_the_emulator_has_them_all(binary):
+    resources = machine_code.resources(binary, 90)
     names = dict(zip(resources, library.kernel_names(resources), strict=True))
     assert [names[symbol] for symbol, used in resources.items() if used.local_bytes] == []
     assert {name for name in names.values() if "<" in name} == library.compiled_kernels()
 
 
 @pytest.fixture(scope="module")
-def loops(module):
-    symbols = list(machine_code.resources(module, 90))
+def loops(binary):
+    symbols = list(machine_code.resources(binary, 90))
     names = dict(zip(symbols, library.kernel_names(symbols), strict=True))
     marching = [symbol for symbol in symbols if names[symbol].startswith(("march", "mma"))]
-    found = machine_code.main_loops(module, 90, marching)
+    found = machine_code.main_loops(binary, 90, marching)
     assert all(found[symbol]["FFMA"] + found[symbol]["HMMA"] > 0 for symbol in marching)
     return {names[symbol]: found[symbol] for symbol in marching}
 

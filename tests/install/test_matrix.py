@@ -4,6 +4,7 @@ These tests download several builds of torch. The wheel and one other compile th
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -93,16 +94,14 @@ def source(tmp_path):
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    """Built from the sdist, in isolation, once for all workers."""
+    """As `make wheel` builds it, once for all workers. It reuses what that has compiled."""
     base = tmp_path_factory.getbasetemp()
     shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "wheel"
-    shared.mkdir(exist_ok=True)
-    with FileLock(shared / "lock"):
+    if not isinstance(setup.find_toolkit(), setup.Toolkit):
+        pytest.skip("needs nvcc and a CUDA torch")
+    with FileLock(f"{shared}.lock"):
         if not list(shared.glob("*.whl")):
-            source = copy_of_source(shared / "source")
-            shell(sys.executable, "-m", "build", "-nsxo", shared, cwd=source)
-            (sdist,) = shared.glob("*.tar.gz")
-            shell(sys.executable, "-m", "pip", "wheel", "--no-deps", sdist, cwd=shared)
+            shell(sys.executable, "-m", "tools.wheel", "--out", shared, cwd=ROOT)
     return next(shared.glob("*.whl"))
 
 
@@ -168,11 +167,15 @@ def test_an_isolated_build_makes_the_shortcut_for_the_users_torch(empty, source)
     empty.run_main_job()
 
 
-def test_a_wheel_from_the_sdist(with_torch, wheel):
-    with_torch.install(wheel)
-    with_torch.run_main_job()
+def test_the_wheel_is_manylinux_and_holds_only_the_package(wheel):
+    assert "manylinux" in wheel.name
     tops = {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()}
     assert tops == {"dwconv3d", "_dwconv3d_startup.py"}
+
+
+def test_the_sdist_installs(with_torch, wheel):
+    with_torch.install("--no-build-isolation", *wheel.parent.glob("*.tar.gz"), **NO_NVCC)
+    with_torch.run_main_job()
 
 
 def test_importing_adds_little_to_importing_torch(with_torch, wheel):
@@ -185,36 +188,34 @@ def test_importing_adds_little_to_importing_torch(with_torch, wheel):
     assert min(float(with_torch.python("-c", program).split()[-1]) for _ in range(3)) < 0.2
 
 
-@needs_toolkit
-def test_the_modules_need_only_torchs_stable_libraries(wheel, tmp_path):
-    with zipfile.ZipFile(wheel) as archive:
-        modules = [archive.extract(n, tmp_path) for n in archive.namelist() if n.endswith(".so")]
-    *stable, eager = sorted(modules)
-    assert "_eager_" in eager
-    assert len(stable) == 2
-    for module in stable:
-        lines = shell("readelf", "--dynamic", "--sections", "--wide", module, cwd=tmp_path)
-        assert ".debug_info" not in lines
-        assert not any(name in lines for name in ("libc10", "libtorch_python", "libcudart"))
-        assert ("libtorch_cuda" in lines) == Path(module).name.startswith("_cuda")
-        needed = shell("nm", "--dynamic", "--undefined-only", "--demangle", module, cwd=tmp_path)
-        assert not any(space in needed for space in (" c10::", " at::", " torch::"))
+@pytest.mark.parametrize("name", ["libdwconv3d.so", "libdwconv3d_cuda.so"])
+def test_the_libraries_need_only_torchs_stable_interface(wheel, tmp_path, name):
+    library = zipfile.ZipFile(wheel).extract(f"dwconv3d/{name}", tmp_path)
+    lines = shell("readelf", "--dynamic", "--sections", "--wide", library, cwd=tmp_path)
+    assert ".debug_info" not in lines
+    assert not any(word in lines for word in ("libc10", "python", "libcudart"))
+    assert ("libtorch_cuda" in lines) == ("cuda" in name)
+    assert re.findall(r"path: \[(.*)\]", lines) == ["$ORIGIN"]
+    needed = shell("nm", "--dynamic", "--undefined-only", "--demangle", library, cwd=tmp_path)
+    assert not any(space in needed for space in (" c10::", " at::", " torch::", " Py", " _Py"))
 
 
-@needs_toolkit
-def test_a_cuda_wheel_under_a_cpu_torch(empty, wheel):
-    # pip finds this build through PIP_EXTRA_INDEX_URL or PIP_FIND_LINKS; see docs/contributing.md.
-    empty.install("torch==2.13.0+cpu", "numpy", wheel)
+# pip finds the CPU-only build through PIP_EXTRA_INDEX_URL or PIP_FIND_LINKS.
+@pytest.mark.parametrize("torch", ["torch==2.11.0", "torch==2.13.0+cpu", "torch"])
+def test_the_wheel_under_the_oldest_a_cpu_only_and_the_newest_torch(empty, wheel, torch):
+    empty.install(torch, "numpy", wheel)
     assert empty.python("-W", "error", "-c", "import dwconv3d") == ""
-    empty.python("-m", "dwconv3d", "check")
+    report = empty.python("-m", "dwconv3d", "check")
+    assert "runs without Python" in report
+    assert ("sm_75, sm_80, sm_86, sm_90, sm_100, sm_120" in report) == ("+cpu" not in torch)
     empty.run_main_job()
 
 
-@needs_toolkit
-def test_the_oldest_torch_loads_both_modules_and_says_once_what_it_lacks(empty, wheel):
-    empty.install("torch==2.11.0", "numpy", wheel)
-    empty.python("-c", "import dwconv3d._cpu, dwconv3d._cuda")
-    assert empty.python(MAIN_JOB).count("was not built for torch 2.11") == 1
+def test_the_wheel_under_a_later_torch_says_once_what_it_lacks(with_torch, wheel):
+    with_torch.install(wheel)
+    for shortcut in with_torch.folder.glob("lib/*/site-packages/dwconv3d/_eager_*"):
+        shortcut.unlink()
+    assert with_torch.python(MAIN_JOB).count("was not built for torch") == 1
 
 
 def test_the_api_and_the_integrations_under_the_oldest_torch(empty, source):

@@ -59,8 +59,8 @@ def test_the_shortcut_is_for_the_torch_of_the_users_environment(
     (tmp_path / "torch").mkdir()
     (tmp_path / "torch/version.py").write_text(f"__version__ = {version!r}")
     monkeypatch.setattr(setup.sysconfig, "get_path", lambda _: str(tmp_path))
-    module = setup.eager_extension()
-    assert (module.name == "dwconv3d._eager_2_11_0_cu126") == is_taken
+    module = setup.eager_extension(setup.users_torch())
+    assert (module.name == "dwconv3d._eager_2_11_0") == is_taken
     assert (module.library_dirs == [str(tmp_path / "torch/lib")]) == is_taken
 
 
@@ -116,3 +116,10 @@ def test_jobs_are_capped_by_memory_and_cores(monkeypatch, gibibytes, jobs):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     assert setup.compile_jobs(gibibytes << 30) == jobs
+
+
+def test_only_pytorchs_own_builds_of_a_release_share_a_shortcut():
+    name = setup.SOURCES["eager_name"]
+    assert name("2.13.0") == name("2.13.0+cpu") == name("2.13.0+cu126")
+    others = ["2.13.0", "2.13.1", "2.13.0+rocm7.1", "2.13.0a0+git1234", "2.13.0.dev20260501+cu130"]
+    assert len(set(map(name, others))) == len(others)

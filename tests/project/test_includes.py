@@ -28,8 +28,8 @@ MAY_INCLUDE = {
     **{f"cuda/families/{name}/": FAMILY_SERVICES for name in CUDA_FAMILIES},
     "cuda/plan/": ("cuda/common/params.h", "cuda/finish/params.h", "cuda/families/families.h"),
     "cuda/": (),
-    "binding/cpu_module": ("binding/", "cpu/"),
-    "binding/cuda_module": ("binding/", "cuda/"),
+    "binding/cpu_library": ("binding/", "cpu/"),
+    "binding/cuda_library": ("binding/", "cuda/"),
     "binding/": (),
 }
 FRAMEWORKS = ("torch/", "ATen/", "c10/", "pybind11/", "Python.h")
@@ -77,3 +77,8 @@ def test_includes_have_no_cycle():
 def test_only_the_binding_sees_a_framework():
     seeing = {s for s in SOURCES if any(h.startswith(FRAMEWORKS) for h in includes(s, "<"))}
     assert {source.split("/")[0] for source in seeing} == {"binding"}
+
+
+def test_the_libraries_see_no_python():
+    seeing = {s for s in SOURCES if any("py" in h.lower() for h in includes(s, "<"))}
+    assert {Path(source).parent.name for source in seeing} == {"python", "eager"}

@@ -1,4 +1,4 @@
-// dwconv3d._cuda: the two operators on CUDA, and queries about their kernels.
+// libdwconv3d_cuda.so: the two operators on CUDA, and queries about their kernels.
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 #include <torch/csrc/stable/library.h>
 
@@ -6,7 +6,6 @@
 #include <mutex>
 
 #include "binding/operators.h"
-#include "binding/query.h"
 #include "cuda/backend.h"
 #include "cuda/platform_status.h"
 #include "cuda/probe.h"
@@ -43,13 +42,6 @@ class DeviceGuard {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
-// Any call starts the runtime, and this one opens no context. An error comes up again when the
-// kernels load.
-void start_runtime() {
-  int devices = 0;
-  if (cudaGetDeviceCount(&devices) != cudaSuccess) cudaGetLastError();
-}
-
 // Devices
 
 struct Gpu {
@@ -77,28 +69,13 @@ Gpu& usable_gpu(int index) {
   return known.try_emplace(index, *device, major).first->second;
 }
 
-// The name of the error that keeps the kernels off a device.
-std::optional<std::string> load_error(int index) {
-  const DeviceGuard guard(index);
-  const auto status = static_cast<cudaError_t>(cuda::load_status());
-  if (status == cudaSuccess) return std::nullopt;
-  return cudaGetErrorName(status);
-}
-
-bool has_tensor_cores(int index) {
-  const DeviceGuard guard(index);
-  return usable_gpu(index).device.has_tensor_cores();
-}
-
 // Warnings
 
-// A filter may turn it into an error, which has to cross the stable ABI as text.
-void warn(const std::string& text) {
-  const pybind11::gil_scoped_acquire interpreter;
-  if (PyErr_WarnEx(PyExc_UserWarning, text.c_str(), 1) == 0) return;
-  PyErr_Clear();
-  throw std::runtime_error(text);
+void warn_through_torch(const std::string& text) {
+  aoti_torch_warn("dwconv3d", __FILE__, __LINE__, text.c_str());
 }
+
+void (*warn)(const std::string&) = warn_through_torch;
 
 // Machine code serves one major version. For any other, the driver compiles the PTX.
 void warn_before_compiling(Gpu& gpu, int index) {
@@ -106,7 +83,7 @@ void warn_before_compiling(Gpu& gpu, int index) {
   warn(concat(
       "dwconv3d: this build has no machine code for cuda:", index,
       ". Unless the driver has it cached, it now compiles some, which stalls the first call in "
-      "each dtype for a minute or more. To avoid that, reinstall dwconv3d on this machine."));
+      "each dtype for a minute or more. To avoid that, build dwconv3d on this machine."));
 }
 
 // The probe
@@ -166,11 +143,8 @@ void backward(const Problem& problem, const BackwardArgs& args, const Tensor& li
   on_device_of(like, [&](const cuda::Context& context) { cuda::backward(problem, args, context); });
 }
 
-// Queries. A device's tensor cores count until they have failed their probe.
-
 cuda::PlanRequest request_for(const Problem& problem, const QueryMask& mask, int index) {
-  cuda::PlanRequest request{problem, std::nullopt, cuda::nominal_device(90)};
-  if (mask) request.gradients = gradient_mask(*mask);
+  cuda::PlanRequest request{problem, gradients_of(mask), cuda::nominal_device(90)};
   bool refused = false;
   if (index >= 0) {
     const DeviceGuard guard(index);
@@ -181,6 +155,14 @@ cuda::PlanRequest request_for(const Problem& problem, const QueryMask& mask, int
   request.tensor_cores = cuda::tensor_core_switch().value_or(!refused);
   return request;
 }
+
+}  // namespace
+
+const Backend kBackend{forward, backward};
+
+STABLE_TORCH_LIBRARY_IMPL(dwconv3d, CUDA, library) { implement_operators(library); }
+
+namespace cuda_queries {
 
 std::vector<std::string> plans(const Problem& problem, const QueryMask& mask, int index) {
   const cuda::PlanRequest request = request_for(problem, mask, index);
@@ -195,23 +177,31 @@ std::string plan(const Problem& problem, const QueryMask& mask, int index) {
   return (problem.batch == 0 ? PlanDescription{} : describe(cuda::choose_plan(request))).json();
 }
 
-}  // namespace
+void force_plan(int index) { cuda::force_plan(index); }
 
-const Backend kBackend{forward, backward};
-
-STABLE_TORCH_LIBRARY_IMPL(dwconv3d, CUDA, library) { implement_operators(library); }
-
-PYBIND11_MODULE(_cuda, module) {
-  using pybind11::arg;
-  bind_problem(module);
-  module.def("plan", plan, arg("problem"), arg("mask") = pybind11::none(), arg("device") = -1);
-  module.def("plans", plans, arg("problem"), arg("mask") = pybind11::none(), arg("device") = -1);
-  module.def("force_plan", cuda::force_plan, arg("index"));
-  module.def("load_error", load_error, arg("device"));
-  module.def("has_tensor_cores", has_tensor_cores, arg("device"));
-  module.def("start_runtime", start_runtime);
-  module.def("architectures", cuda::built_architectures);
-  module.def("toolkit_version", cuda::toolkit_version);
+std::optional<std::string> load_error(int index) {
+  const DeviceGuard guard(index);
+  const auto status = static_cast<cudaError_t>(cuda::load_status());
+  if (status == cudaSuccess) return std::nullopt;
+  return cudaGetErrorName(status);
 }
 
+bool has_tensor_cores(int index) {
+  const DeviceGuard guard(index);
+  return usable_gpu(index).device.has_tensor_cores();
+}
+
+// Any call does it.
+void start_runtime() {
+  int devices = 0;
+  if (cudaGetDeviceCount(&devices) != cudaSuccess) cudaGetLastError();
+}
+
+std::vector<int> architectures() { return cuda::built_architectures(); }
+
+int toolkit_version() { return cuda::toolkit_version(); }
+
+void send_warnings_to(void (*handler)(const std::string& text)) { warn = handler; }
+
+}  // namespace cuda_queries
 }  // namespace dwconv3d::binding

@@ -8,21 +8,12 @@
 #include <pybind11/stl.h>
 #pragma pop_macro("TORCH_TARGET_VERSION")
 
-#include <array>
-#include <optional>
 #include <string>
 
+#include "binding/queries.h"
 #include "core/error.h"
-#include "core/validate.h"
 
 namespace dwconv3d::binding {
-
-// None asks for the forward pass.
-using QueryMask = std::optional<std::array<bool, 3>>;
-
-inline GradientMask gradient_mask(const std::array<bool, 3>& mask) {
-  return {mask[0], mask[1], mask[2]};
-}
 
 inline DType parse_dtype(const std::string& text) {
   for (const DType dtype : {DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16}) {
@@ -38,9 +29,9 @@ inline void bind_problem(pybind11::module_& module) {
                        const Ints& padding, const Ints& dilation, bool transposed,
                        bool channels_last, const std::string& dtype, const Ints& padding_mode,
                        bool has_state) {
-    return make_problem({input_shape, weight_shape, stride, padding, dilation, transposed,
-                         channels_last ? Layout::kNDHWC : Layout::kNCDHW, parse_dtype(dtype),
-                         parse_dtype(dtype), padding_mode, has_state});
+    return checked_problem({input_shape, weight_shape, stride, padding, dilation, transposed,
+                            channels_last ? Layout::kNDHWC : Layout::kNCDHW, parse_dtype(dtype),
+                            parse_dtype(dtype), padding_mode, has_state});
   };
   pybind11::class_<Problem>(module, "Problem", pybind11::module_local())
       .def(pybind11::init(make), arg("input_shape"), arg("weight_shape"), arg("stride"),
