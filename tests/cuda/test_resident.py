@@ -50,6 +50,16 @@ def test_random_geometries(count):
     assert compiled <= set(library.kernel_names(symbols))
 
 
+@pytest.mark.parametrize("offset", [0, 1, 4])
+@pytest.mark.parametrize(("width", "stride"), [(4, 1), (8, 1), (12, 1), (16, 1), (8, 2), (16, 2)])
+@pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
+def test_rows_of_whole_vectors_at_any_alignment(dtype, width, stride, offset):
+    symbols, layer = set(), make_layer((3, 2, 2, 3, width), 3, stride)
+    plans = emulated_plans(library.Gpu(sms=1), symbols, "resident")
+    check_every_plan(plans, "cpu", layer, dtype, False, offset=offset)
+    assert any(name.startswith("resident") for name in library.kernel_names(symbols))
+
+
 def run(layer, operands, channels_last):
     """On this family alone."""
     placed = place_all(operands, "cpu", channels_last)

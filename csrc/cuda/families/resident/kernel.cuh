@@ -80,9 +80,11 @@ DWCONV3D_INLINE void make_result_row(const ResidentParams& p, const ResidentBloc
   const float start = bias.value(p.map.float_parameters);
   char* const to = element_at<T>(buffers.result, row.start(block, p.map.result));
 #pragma unroll
-  for (int i = 0; i < kW.tile; ++i) {
-    const int step = static_cast<int>(p.map.result.axes[2]) * kBytesOf<T>;
-    store_value<T>(step_address(to, i, step), 0, sums[i] + start, i < w.results);
+  for (float& sum : sums) sum += start;
+  if (p.result.vectors) {
+    write_row<T, kRowVectorCells<T, kW.tile>>(to, kBytesOf<T>, w.results, sums);
+  } else {
+    write_row<T, 1>(to, static_cast<int>(p.map.result.axes[2]) * kBytesOf<T>, w.results, sums);
   }
 }
 

@@ -19,6 +19,10 @@ constexpr int kResidentThreads = 512;  // at most
 constexpr int resident_registers(const StencilAxis& w) {
   return w.taps > 15 ? 128 : w.tile > 8 ? 96 : w.taps > kDenseTaps ? 80 : 72;
 }
+// Of a vector in global memory, for an instance's rows of `cells`.
+constexpr int resident_vector_cells(int cells, int element_bytes) {
+  return cells * element_bytes < 16 ? cells : 16 / element_bytes;
+}
 
 // The rows of a block's part of a tensor. In shared memory they are float32, in chunks of four
 // cells, as [chunk][filter][sample][plane][row].
@@ -30,6 +34,7 @@ struct ResidentTensor {
   int sample_pitch;
   int filter_pitch;
   int chunk_pitch;
+  bool vectors;  // its rows in global memory are whole, aligned vectors
 };
 
 // A block's index is its tile of the filters, and then of the samples, which is also its slot.

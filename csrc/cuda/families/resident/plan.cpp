@@ -73,20 +73,24 @@ class Sizer {
 
  private:
   // Returns where it ends.
-  int64_t place(ResidentTensor& tensor, int depth, int height, int cells, int64_t offset) const {
+  int64_t place(ResidentTensor& tensor, int depth, int height, int width, int cells,
+                int64_t offset) const {
     const int64_t bytes = int64_t{p_.samples.value} * depth * height * kChunkBytes;
     if (std::max(offset, bytes * p_.filters) > device_.shared_per_block) return kMaxIndex;
     // Eight lanes load together, from as many filters as take turns.
     const int skew = ceil_div(kLineBytes / kChunkBytes, p_.inner_filters.value) * kChunkBytes;
     const int pitch =
         skewed(static_cast<int>(bytes), p_.map.channels_last ? skew : static_cast<int>(bytes));
+    const int element = element_bytes(p_.map.dtype), vector = resident_vector_cells(cells, element);
     tensor = {.height = Divider(height),
               .depth = Divider(depth),
               .rows = p_.filters * p_.samples.value * depth * height,
               .offset = static_cast<int>(offset),
               .sample_pitch = depth * height * kChunkBytes,
               .filter_pitch = pitch,
-              .chunk_pitch = p_.filters * pitch};
+              .chunk_pitch = p_.filters * pitch,
+              .vectors = !p_.map.channels_last && width % vector == 0 &&
+                         task_.alignment >= vector * element};
     return offset + int64_t{tensor.chunk_pitch} * cells / 4;
   }
 
@@ -99,8 +103,8 @@ class Sizer {
     p_.samples = Divider(samples);
     const int tap_rows = filters * d.taps * h.taps;
     const int64_t weights = int64_t{task_.result} * tap_rows * round_up(w_.taps, 4) * 4;
-    const int64_t sources = place(p_.source, d.sources, h.sources, w_.own(), weights);
-    const int64_t end = place(p_.result, d.results, h.results, w_.tile, sources);
+    const int64_t sources = place(p_.source, d.sources, h.sources, w.sources, w_.own(), weights);
+    const int64_t end = place(p_.result, d.results, h.results, w.results, w_.tile, sources);
     if (end > device_.shared_per_block) return;
 
     p_.loads =

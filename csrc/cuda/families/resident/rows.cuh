@@ -65,6 +65,9 @@ DWCONV3D_INLINE void read_row(int offset, int chunk_pitch, float (&cells)[kCells
   }
 }
 
+template <typename T, int kCells>
+constexpr int kRowVectorCells = resident_vector_cells(kCells, kBytesOf<T>);
+
 // A row on its way from global memory. Cells beyond the tensor's width are zeros.
 template <typename T, int kCells>
 class PendingRow {
@@ -72,35 +75,67 @@ class PendingRow {
   DWCONV3D_INLINE PendingRow(const ResidentParams& p, const ResidentBlock& block,
                              const ResidentTensor& tensor, const View& view, int width,
                              const void* data, int index)
-      : chunk_pitch_(tensor.chunk_pitch) {
+      : tensor_(tensor) {
     if (data == nullptr || index >= tensor.rows) return;
     const TensorRow row(p, block, tensor, index);
     if (!row.exists) return;
     offset_ = row_offset(tensor, row.filter, row.sample, row.plane, row.row);
     const char* const from = element_at<T>(data, row.start(block, view));
-#pragma unroll
-    for (int i = 0; i < kCells; ++i) {
-      const int step = static_cast<int>(view.axes[2]) * kBytesOf<T>;
-      cells_[i] = global_load<kBytesOf<T>>(step_address(from, i, step), i < width);
+    if (tensor.vectors) {
+      load<kRowVectorCells<T, kCells>>(from, kBytesOf<T>, width);
+    } else {
+      load<1>(from, static_cast<int>(view.axes[2]) * kBytesOf<T>, width);
     }
   }
 
   DWCONV3D_INLINE void store() const {
     if (offset_ < 0) return;
-#pragma unroll
-    for (int first = 0; first < kCells; first += 4) {
-      Bits<16> chunk;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) chunk.word[i] = as_word(element<T>(cells_[first + i], 0));
-      shared_store(offset_ + first / 4 * chunk_pitch_, chunk);
+    if (kBytesOf<T> == 2 && tensor_.vectors) {
+      store_words<4 / kBytesOf<T>>();
+    } else {
+      store_words<1>();
     }
   }
 
  private:
-  int chunk_pitch_;
+  template <int kTogether>
+  DWCONV3D_INLINE void load(const char* from, int step, int width) {
+    constexpr int kWords = ceil_div(kTogether * kBytesOf<T>, 4);
+#pragma unroll
+    for (int i = 0; i < kCells; i += kTogether) {
+      const auto bits =
+          global_load<kTogether * kBytesOf<T>>(step_address(from, i, step), i < width);
+#pragma unroll
+      for (int j = 0; j < kWords; ++j) cells_.word[i / kTogether * kWords + j] = bits.word[j];
+    }
+  }
+
+  template <int kCellsOfWord>
+  DWCONV3D_INLINE void store_words() const {
+#pragma unroll
+    for (int first = 0; first < kCells; first += 4) {
+      Bits<16> chunk;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const Bits<4> word{{cells_.word[(first + i) / kCellsOfWord]}};
+        chunk.word[i] = as_word(element<T>(word, i % kCellsOfWord));
+      }
+      shared_store(offset_ + first / 4 * tensor_.chunk_pitch, chunk);
+    }
+  }
+
+  const ResidentTensor& tensor_;
   int offset_ = -1;
-  Bits<kBytesOf<T>> cells_[kCells] = {};
+  Bits<4 * kCells> cells_{};  // a word for each, unless they came as vectors
 };
+
+template <typename T, int kTogether, int kCells>
+DWCONV3D_INLINE void write_row(char* to, int step, int width, const float (&cells)[kCells]) {
+#pragma unroll
+  for (int i = 0; i < kCells; i += kTogether) {
+    global_store(step_address(to, i, step), to_bits<T, kTogether>(cells + i), i < width);
+  }
+}
 
 template <int kTaps>
 constexpr int kTapRowBytes = round_up(kTaps, 4) * 4;
