@@ -53,6 +53,15 @@ def test_flat_planes_at_any_depth(side, shape, transposed, dtype):
     assert sum(name.startswith("flat") for name in library.kernel_names(symbols)) == 2
 
 
+@pytest.mark.parametrize("padding", [0, 1, (1, 2, 3)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 3, 3, 41, 8), (1, 2, 3, 70, 56), (3, 1, 4, 9, 48)], ids=str)
+@pytest.mark.parametrize("stride", [(1, 4, 4), (1, 8, 8)], ids=str)
+@each_dtype([torch.float32, torch.bfloat16])
+def test_aligned_rows_between_the_gaps_of_a_stride(stride, shape, padding, dtype):
+    each_plan = emulated_plans(library.Gpu(sms=1), family="march")
+    check_every_plan(each_plan, "cpu", make_layer(shape, 3, stride, padding), dtype, False)
+
+
 def random_layer(rng):
     """One of the tuned geometries, with everything that is a run-time value drawn afresh."""
     base = rng.choice([layer for layer in LAYERS.values() if not layer.padding_mode])

@@ -133,6 +133,14 @@ def test_a_common_layer_requests_little_more_memory_than_it_must(text):
         assert 0.8 < requested / layer.compulsory_bytes(name, dtype.itemsize) < 1.6
 
 
+@pytest.mark.parametrize("text", ["8x96x8x56x56 k3 s1x4x4", "2x512x8x8x8 k3 bias"])
+@pytest.mark.parametrize("name", PASSES[:2])
+def test_short_rows_are_requested_in_whole_sectors(text, name):
+    layer = parse_layer(text)
+    fields = library.call_fields(layer, torch.bfloat16, False, layer.mask(name))
+    assert 32 * library.sectors(fields, blocks=6) < 1.6 * layer.compulsory_bytes(name, 2)
+
+
 @pytest.mark.parametrize("part", ["dividers", "cache"])
 def test_small_parts_at_their_limits(part):
     done = subprocess.run([built("units"), part], capture_output=True, text=True)

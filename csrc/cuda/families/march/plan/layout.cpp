@@ -81,16 +81,26 @@ int span_bytes(const Tile& tile, int element_bytes) {
   return static_cast<int>(std::min(bytes, kMaxTileBytes));
 }
 
+// Rows between the gaps of a stride would each get a team so small that it asks for halves of
+// sectors. A warp can take whole runs of them instead, if every row starts with a chunk.
+bool takes_whole_runs(const MarchParams& p, const Tile& tile, int threads, int alignment) {
+  const int chunks = ceil_div(span_bytes(tile, element_bytes(p.map.dtype)), kWidestChunk);
+  return tile.row.run.value > 1 && !p.map.channels_last && p.w.tiles.value == 1 &&
+         tile.column.origin <= 0 && (alignment | tile.row.global_stride) % kWidestChunk == 0 &&
+         tile.row.run.value * chunks <= threads / p.samples / tile.channel.cells;
+}
+
 // Long spans are copied along their length. Short ones have a thread for every chunk of a few rows.
 bool share_copies(const MarchParams& p, int threads, int alignment, Tile& tile) {
   const int bytes = element_bytes(p.map.dtype);
   const int aligned = span_alignment(tile, alignment);
-  tile.chunk_bytes = tile.steps_rows ? aligned : kWidestChunk;
+  tile.steps_rows = !tile.column.in_span || takes_whole_runs(p, tile, threads, alignment);
+  tile.chunk_bytes = tile.column.in_span ? kWidestChunk : aligned;
   tile.ragged = aligned < tile.chunk_bytes;
-  tile.shift_mask = tile.steps_rows ? 0 : kWidestChunk - 1;
+  tile.shift_mask = tile.column.in_span ? kWidestChunk - 1 : 0;
   tile.overhangs = tile.ragged && (alignment | tile.tensor_bytes) % kWidestChunk != 0;
-  const int chunks = ceil_div(span_bytes(tile, bytes) + (tile.ragged ? kWidestChunk - aligned : 0),
-                              tile.chunk_bytes);
+  const int lead = tile.ragged && !tile.steps_rows ? kWidestChunk - aligned : 0;
+  const int chunks = ceil_div(span_bytes(tile, bytes) + lead, tile.chunk_bytes);
 
   int spans = p.samples;
   for (TileAxis* axis : {&tile.channel, &tile.column, &tile.row}) {
@@ -260,7 +270,6 @@ Tile outline_tile(const MarchParams& p, const BlockShape& shape, const View& vie
   tile.channel.in_span = map.channels_last;
   tile.column.in_span = tile.column.period == 1 && (!map.channels_last || own == channels);
   tile.row.in_span = tile.column.in_span && shape.w.tiles == 1 && tile.row.period == 1;
-  tile.steps_rows = !tile.column.in_span;
   return tile;
 }
 
