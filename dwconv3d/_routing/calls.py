@@ -140,9 +140,11 @@ def pytorch_gradient_layouts(
     dy: Tensor, input: Tensor, weight: Tensor, *options: Any
 ) -> tuple[bool, bool]:
     """The same of `aten::convolution_backward`'s dx and dw."""
-    if input.is_cpu or not _asks_for_channels_last(input, weight, None, *options):
+    if input.is_cpu:
         last = pytorch_layout(input, weight, None, *options)
         return last, last
+    if not _asks_for_channels_last(input, weight, None, *options):
+        return False, False
     # cuDNN puts dy in the input's layout, and judges each gradient by its two operands.
     dy, input, weight = map(_as_channels_last, (dy, input, weight))
     layout = torch.channels_last_3d if is_channels_last(input) else torch.contiguous_format
