@@ -1,6 +1,5 @@
 """What the compiler made of the kernels, read from the built module."""
 
-import concurrent.futures
 import importlib.util
 import shutil
 import subprocess
@@ -80,29 +79,18 @@ def test_a_main_loop_is_its_busiest_path():
     assert machine_code.main_loop(code) == {"BRA": 5, "LDGSTS": 1, "FFMA": 1}
 
 
-def spilling_kernels(architectures, folder):
-    """They share the first one's PTX, which takes most of the time."""
-
-    def spilling(source):
-        fatbin = folder / f"{'-'.join(source.parts[-3:])}.fatbin"
-        flags = ["-std=c++20", "-O3", "--expt-relaxed-constexpr", f"-I{ROOT / 'csrc'}", "-fatbin"]
-        flags += [f"-gencode=arch=compute_{architectures[0]},code=sm_{a}" for a in architectures]
-        subprocess.run(["nvcc", *flags, source, "-o", fatbin], check=True)
-        found = [machine_code.resources(fatbin, architecture) for architecture in architectures]
-        assert all(found)
-        return [symbol for each in found for symbol, used in each.items() if used.local_bytes]
-
-    with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        found = pool.map(spilling, sorted(ROOT.glob("csrc/cuda/**/*.cu")))
-    return library.kernel_names([symbol for symbols in found for symbol in symbols])
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("architectures", [[75], [80, 86, 89], [100], [120]], ids=str)
-def test_every_architecture_compiles_without_local_memory(architectures, tmp_path):
+def test_sm_89_compiles_without_local_memory(tmp_path):
+    """The install tests read the other architectures from the wheel."""
     if not shutil.which("nvcc"):
         pytest.skip("needs nvcc")
-    assert spilling_kernels(architectures, tmp_path) == []
+    flags = ["-std=c++20", "-O3", "--expt-relaxed-constexpr", f"-I{ROOT / 'csrc'}", "-arch=sm_89"]
+    fatbin, found = tmp_path / "a.fatbin", {}
+    for source in sorted(ROOT.glob("csrc/cuda/**/*.cu")):
+        subprocess.run(["nvcc", *flags, "-fatbin", source, "-o", fatbin], check=True)
+        found |= machine_code.resources(fatbin, 89)
+    assert len(found) >= len(library.compiled_kernels())
+    assert library.kernel_names(symbol for symbol in found if found[symbol].local_bytes) == []
 
 
 @pytest.mark.slow

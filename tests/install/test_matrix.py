@@ -16,6 +16,8 @@ import pytest
 from filelock import FileLock
 
 import setup
+from tools import machine_code
+from tools.emulator import library
 
 pytestmark = pytest.mark.slow
 
@@ -190,14 +192,22 @@ def test_importing_adds_little_to_importing_torch(with_torch, wheel):
 
 @pytest.mark.parametrize("name", ["libdwconv3d.so", "libdwconv3d_cuda.so"])
 def test_the_libraries_need_only_torchs_stable_interface(wheel, tmp_path, name):
-    library = zipfile.ZipFile(wheel).extract(f"dwconv3d/{name}", tmp_path)
-    lines = shell("readelf", "--dynamic", "--sections", "--wide", library, cwd=tmp_path)
+    binary = zipfile.ZipFile(wheel).extract(f"dwconv3d/{name}", tmp_path)
+    lines = shell("readelf", "--dynamic", "--sections", "--wide", binary, cwd=tmp_path)
     assert ".debug_info" not in lines
     assert not any(word in lines for word in ("libc10", "python", "libcudart"))
     assert ("libtorch_cuda" in lines) == ("cuda" in name)
     assert re.findall(r"path: \[(.*)\]", lines) == ["$ORIGIN"]
-    needed = shell("nm", "--dynamic", "--undefined-only", "--demangle", library, cwd=tmp_path)
+    needed = shell("nm", "--dynamic", "--undefined-only", "--demangle", binary, cwd=tmp_path)
     assert not any(space in needed for space in (" c10::", " at::", " torch::", " Py", " _Py"))
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 86, 90, 100, 120])
+def test_the_wheel_has_every_kernel_without_local_memory(wheel, tmp_path, architecture):
+    binary = zipfile.ZipFile(wheel).extract("dwconv3d/libdwconv3d_cuda.so", tmp_path)
+    found = machine_code.resources(Path(binary), architecture)
+    assert set(library.kernel_names(found)) >= library.compiled_kernels()
+    assert library.kernel_names(symbol for symbol in found if found[symbol].local_bytes) == []
 
 
 # pip finds the CPU-only build through PIP_EXTRA_INDEX_URL or PIP_FIND_LINKS.
